@@ -1,0 +1,168 @@
+#include "forest/backward_plan.h"
+
+#include <algorithm>
+#include <span>
+
+namespace treefold {
+namespace {
+
+struct Interval {
+  int32_t begin;
+  int32_t end;
+};
+
+// Under a window, branches this close share a task: starting one costs a few query tiles.
+constexpr int32_t kBridgedTiles = 2;
+
+// The end of the key tile at `begin`. A tile takes in following runs while they add few queries to
+// its own; a run with many of its own starts a tile, or it would need one more.
+int32_t cut_key_tile(const Forest& forest, const Mask& mask, int32_t begin, int32_t tile_keys) {
+  const int32_t limit =
+      std::min(begin + tile_keys, begin < forest.context() ? forest.context() : forest.tokens());
+  const int32_t reach = std::max(mask.end[begin], begin + 2 * tile_keys);
+  int32_t end = begin + 1;
+  while (end < limit && mask.end[end] <= reach) ++end;
+  return end;
+}
+
+// Finds the tokens that see a key tile, skipping each subtree that has left the window.
+class Viewers {
+ public:
+  Viewers(const Forest& forest, const Mask& mask) : forest_(forest), mask_(mask) {}
+
+  std::span<const Interval> of(Interval keys) {
+    found_.clear();
+    const int32_t end = *std::max_element(&mask_.end[keys.begin], &mask_.end[keys.end]);
+    if (mask_.window == kNoWindow) {
+      found_.push_back({keys.begin, end});
+      return found_;
+    }
+    for (int32_t token = keys.begin; token < end;) {
+      // Along a run, first_key only grows.
+      const int32_t run_end = std::ranges::upper_bound(forest_.runs(), token, {}, &Run::end)->end;
+      const int32_t* first = &mask_.first_key[token];
+      const auto seeing = static_cast<int32_t>(
+          std::lower_bound(first, &mask_.first_key[run_end], keys.end) - first);
+      if (seeing > 0) found_.push_back({token, token + seeing});
+      token = token + seeing == run_end ? run_end : mask_.end[token];
+    }
+    return found_;
+  }
+
+ private:
+  const Forest& forest_;
+  const Mask& mask_;
+  std::vector<Interval> found_;
+};
+
+// The grid of query tiles.
+class Grid {
+ public:
+  Grid(const Forest& forest, const Mask& mask, int32_t tile_queries)
+      : origin_(forest.context()), size_(tile_queries) {
+    for (int32_t begin = origin_; begin < forest.tokens(); begin += size_) {
+      const int32_t end = std::min(begin + size_, forest.tokens());
+      max_first_key_.push_back(*std::max_element(&mask.first_key[begin], &mask.first_key[end]));
+    }
+  }
+
+  [[nodiscard]] int32_t tiles() const { return static_cast<int32_t>(max_first_key_.size()); }
+
+  [[nodiscard]] Interval touching(Interval tokens) const {
+    return {round_down(tokens.begin), round_up(tokens.end)};
+  }
+
+  [[nodiscard]] Interval inside(Interval tokens) const {
+    return {round_up(tokens.begin), round_down(tokens.end)};
+  }
+
+  // The leading tiles whose windows all reach back to `key`.
+  [[nodiscard]] Interval reaching(Interval tiles, int32_t key) const {
+    int32_t end = tiles.begin;
+    while (end < tiles.end && max_first_key_[end] <= key) ++end;
+    return {tiles.begin, end};
+  }
+
+ private:
+  [[nodiscard]] int32_t round_down(int32_t token) const {
+    return std::max(token - origin_, 0) / size_;
+  }
+  [[nodiscard]] int32_t round_up(int32_t token) const { return round_down(token + size_ - 1); }
+
+  int32_t origin_;
+  int32_t size_;
+  std::vector<int32_t> max_first_key_;
+};
+
+// Query tiles for the given tokens, last first, in pieces of at most `limit`. Long ranges are cut
+// at multiples of `limit`, so that all key tiles of a prompt get the same pieces.
+std::vector<Interval> cut_into_pieces(std::span<const Interval> tokens, const Grid& grid,
+                                      int32_t limit) {
+  std::vector<Interval> merged;
+  for (const Interval interval : tokens) {
+    const Interval tiles = grid.touching(interval);
+    if (!merged.empty() && tiles.begin <= merged.back().end + kBridgedTiles) {
+      merged.back().end = tiles.end;
+    } else {
+      merged.push_back(tiles);
+    }
+  }
+  std::vector<Interval> pieces;
+  for (auto tiles = merged.rbegin(); tiles != merged.rend(); ++tiles) {
+    int32_t end = tiles->end;
+    while (end - tiles->begin > limit) {
+      pieces.push_back({(end - 1) / limit * limit, end});
+      end = pieces.back().begin;
+    }
+    pieces.push_back({tiles->begin, end});
+  }
+  return pieces;
+}
+
+std::vector<Turn> assign_turns(std::span<KeyTask> tasks, int32_t tiles) {
+  std::vector<Turn> turns;
+  std::vector<int32_t> added(tiles, 0);
+  for (KeyTask& task : tasks) {
+    task.first_turn = static_cast<int32_t>(turns.size());
+    for (int32_t tile = task.tile_end - 1; tile >= task.tile_begin; --tile) {
+      const int32_t earlier = added[tile]++;
+      if (tile == task.tile_end - 1 || earlier != turns.back().earlier) {
+        turns.push_back({tile, earlier});
+      }
+      turns.back().tile_begin = tile;
+    }
+  }
+  return turns;
+}
+
+}  // namespace
+
+BackwardPlan::BackwardPlan(const Forest& forest, const Mask& mask, TileShape shape,
+                           int32_t max_task_tiles, bool deterministic) {
+  const Grid grid(forest, mask, shape.queries);
+  Viewers viewers(forest, mask);
+  for (Interval keys{0, 0}; keys.end < forest.tokens();) {
+    keys = {keys.end, cut_key_tile(forest, mask, keys.end, shape.keys)};
+    const bool whole = keys.end - keys.begin == shape.keys;
+    const int32_t common_end = *std::min_element(&mask.end[keys.begin], &mask.end[keys.end]);
+    const Interval below = whole ? grid.inside({keys.end - 1, common_end}) : Interval{0, 0};
+
+    const std::vector<Interval> pieces = cut_into_pieces(viewers.of(keys), grid, max_task_tiles);
+    const auto parts = static_cast<int32_t>(pieces.size());
+    const int32_t partial_sum = parts > 1 ? partial_sums++ : kNone;
+    for (int32_t part = 0; part < parts; ++part) {
+      const Interval tiles = pieces[part];
+      Interval unmasked{std::max(tiles.begin, below.begin), std::min(tiles.end, below.end)};
+      if (mask.window != kNoWindow) unmasked = grid.reaching(unmasked, keys.begin);
+      tasks.push_back({keys.begin, keys.end, tiles.begin, tiles.end, unmasked.begin, unmasked.end,
+                       part, parts, partial_sum, kNone});
+    }
+  }
+  // Stable, so a key tile's parts keep their order, and ancestors, the heaviest, stay in front.
+  std::ranges::stable_sort(tasks, std::greater{}, [&](const KeyTask& task) {
+    return (task.tile_end - 1) / max_task_tiles;
+  });
+  if (deterministic) turns = assign_turns(tasks, grid.tiles());
+}
+
+}  // namespace treefold
