@@ -1,0 +1,11 @@
+// The parts of treefold._core, one a file.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace treefold {
+
+void bind_forest(nanobind::module_& module);
+void bind_attention(nanobind::module_& module);
+
+}  // namespace treefold

@@ -1,0 +1,7 @@
+"""Compute each distinct token of a batch once."""
+
+from treefold.forest import Forest, Packed, pack
+
+__version__ = "0.1.0"
+
+__all__ = ["Forest", "Packed", "pack"]

@@ -1,0 +1,12 @@
+import pytest
+import torch
+from hypothesis import settings
+
+# The same examples on every run, and no verdict that depends on the machine's speed.
+settings.register_profile("treefold", derandomize=True, deadline=None)
+settings.load_profile("treefold")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
