@@ -10,6 +10,9 @@
 #include <cstdint>
 #include <tuple>
 
+#include "attention/cpu/instruction_set.h"
+#include "attention/cpu/kernel.h"
+
 namespace nb = nanobind;
 using namespace nb::literals;
 
@@ -68,8 +71,42 @@ void bind_arguments(nb::module_& module) {
           "out"_a, "q"_a, "kv"_a, "sinks"_a);
 }
 
+void bind_cpu_kernels(nb::module_& module) {
+  using cpu::InstructionSet;
+  using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
+
+  nb::enum_<InstructionSet>(module, "InstructionSet")
+      .value("BASELINE", InstructionSet::kBaseline)
+      .value("AVX2", InstructionSet::kAvx2)
+      .value("AVX512", InstructionSet::kAvx512);
+  module.def("instruction_sets", &cpu::instruction_sets);
+
+  nb::class_<cpu::ForwardKernel>(module, "CpuForward")
+      .def(nb::init<const Forest&, int32_t>(), "forest"_a, "window"_a)
+      .def(
+          "run",
+          [](const cpu::ForwardKernel& kernel, const Attention& attention, InstructionSet set,
+             int32_t threads) {
+            kernel.run(attention, {cpu::tile_math(set), threads});
+          },
+          "attention"_a, "instruction_set"_a, "threads"_a, ReleaseGil());
+
+  nb::class_<cpu::BackwardKernel>(module, "CpuBackward")
+      .def(nb::init<const Forest&, int32_t>(), "forest"_a, "window"_a)
+      .def(
+          "run",
+          [](const cpu::BackwardKernel& kernel, const Attention& attention,
+             const Gradients& gradients, InstructionSet set, int32_t threads) {
+            kernel.run(attention, gradients, {cpu::tile_math(set), threads});
+          },
+          "attention"_a, "gradients"_a, "instruction_set"_a, "threads"_a, ReleaseGil());
+}
+
 }  // namespace
 
-void bind_attention(nb::module_& module) { bind_arguments(module); }
+void bind_attention(nb::module_& module) {
+  bind_arguments(module);
+  bind_cpu_kernels(module);
+}
 
 }  // namespace treefold

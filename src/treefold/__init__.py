@@ -1,7 +1,9 @@
 """Compute each distinct token of a batch once."""
 
+from treefold import dualkv
+from treefold.attention import attention
 from treefold.forest import Forest, Packed, pack
 
 __version__ = "0.1.0"
 
-__all__ = ["Forest", "Packed", "pack"]
+__all__ = ["Forest", "Packed", "attention", "dualkv", "pack"]

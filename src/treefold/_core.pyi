@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Callable
+from enum import Enum
 from typing import TypeAlias
 
 import numpy as np
@@ -16,7 +17,55 @@ class Forest:
     @property
     def context(self) -> int: ...
 
-def pack_rows(rows: Sequence[_Int64], argument: str) -> _Packing: ...
+def pack_rows(
+    rows: list[object], read_other: Callable[[object, int], _Int64], argument: str
+) -> _Packing: ...
 def pack_padded(ids: _Int64, mask: NDArray[np.uint8] | None, argument: str) -> _Packing: ...
 def packed_index(forest: Forest, runs: _Int32, lengths: _Int32) -> _Int64: ...
-def plain_ints(items: list[object]) -> _Int64 | None: ...
+
+# A tensor's address, token stride and head stride.
+_View: TypeAlias = tuple[int, int, int]
+_KeysValues: TypeAlias = tuple[_View, _View, _View, _View]
+
+class DType(Enum):
+    FLOAT32 = ...
+    BFLOAT16 = ...
+    FLOAT16 = ...
+
+class Attention:
+    def __init__(
+        self,
+        dtype: DType,
+        heads: tuple[int, int, int, int],
+        scale: float,
+        softcap: float,
+        sinks: int,
+        q: _View,
+        kv: _KeysValues,
+        out: _View,
+        lse: int,
+    ) -> None: ...
+
+class Gradients:
+    def __init__(self, out: _View, q: _View, kv: _KeysValues, sinks: int) -> None: ...
+
+class InstructionSet(Enum):
+    BASELINE = ...
+    AVX2 = ...
+    AVX512 = ...
+
+def instruction_sets() -> list[InstructionSet]: ...
+
+class CpuForward:
+    def __init__(self, forest: Forest, window: int) -> None: ...
+    def run(self, attention: Attention, instruction_set: InstructionSet, threads: int) -> None: ...
+
+class CpuBackward:
+    def __init__(self, forest: Forest, window: int) -> None: ...
+    def run(
+        self,
+        attention: Attention,
+        gradients: Gradients,
+        instruction_set: InstructionSet,
+        threads: int,
+    ) -> None: ...

@@ -1,0 +1,223 @@
+// Compiled once for each instruction set, so this file calls no inline function that another file
+// also compiles, not even Matrix's: the linker would keep one copy for all.
+#include "attention/cpu/tile_math.h"
+
+#include <array>
+#include <cstring>
+
+#include "attention/cpu/vector.h"
+
+namespace treefold::cpu {
+namespace {
+
+static_assert(kMaxLanes % kLanes == 0);
+
+float* row_of(const Matrix& matrix, int32_t row) { return matrix.data + row * matrix.row_stride; }
+
+template <typename Function>
+void with_format(DType dtype, const Function& function) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return function(Float32{});
+    case DType::kBFloat16:
+      return function(BFloat16{});
+    case DType::kFloat16:
+      return function(Float16{});
+  }
+}
+
+// Calls function(column, count) for each vector of a row. All counts but the last are constants.
+template <typename Function>
+void for_each_vector(int32_t columns, const Function& function) {
+  int32_t column = 0;
+  for (; column + kLanes <= columns; column += kLanes) function(column, kLanes);
+  if (column < columns) function(column, columns - column);
+}
+
+void load_rows(const Matrix& to, const Rows& from) {
+  with_format(from.dtype, [=]<typename Format>(Format) {
+    for (int32_t row = 0; row < to.rows; ++row) {
+      const auto* source = static_cast<typename Format::Element*>(from.data) + row * from.stride;
+      for_each_vector(to.columns, [&](int32_t column, int32_t count) {
+        typename Format::Elements elements{};
+        std::memcpy(&elements, source + column, count * sizeof(*source));
+        store(row_of(to, row) + column, Format::widen(elements));
+      });
+    }
+  });
+}
+
+void store_rows(const Rows& to, const Matrix& from) {
+  with_format(to.dtype, [=]<typename Format>(Format) {
+    for (int32_t row = 0; row < from.rows; ++row) {
+      auto* target = static_cast<typename Format::Element*>(to.data) + row * to.stride;
+      for_each_vector(from.columns, [&](int32_t column, int32_t count) {
+        const auto elements = Format::narrow(load(row_of(from, row) + column));
+        std::memcpy(target + column, &elements, count * sizeof(*target));
+      });
+    }
+  });
+}
+
+// A product is computed in blocks whose sums fill three quarters of the registers.
+constexpr int32_t kBlockRows = 6;
+constexpr int32_t kBlockVectors = kRegisters * 3 / 4 / kBlockRows;
+
+template <bool kAdd>
+struct Product {
+  Matrix c;
+  Matrix a;
+  Matrix b;
+  float scale;
+
+  template <int32_t kRows, int32_t kVectors>
+  void block(int32_t row, int32_t column) const {
+    std::array<std::array<Vector, kVectors>, kRows> sums{};
+    const float* left = row_of(a, row);
+    const float* right = b.data + column;
+    for (int32_t step = 0; step < a.columns; ++step) {
+#pragma GCC unroll 8
+      for (int32_t r = 0; r < kRows; ++r) {
+#pragma GCC unroll 8
+        for (int32_t v = 0; v < kVectors; ++v) {
+          sums[r][v] += left[r * a.row_stride] * load(right + int64_t{v} * kLanes);
+        }
+      }
+      left += a.column_stride;
+      right += b.row_stride;
+    }
+#pragma GCC unroll 8
+    for (int32_t r = 0; r < kRows; ++r) {
+#pragma GCC unroll 8
+      for (int32_t v = 0; v < kVectors; ++v) {
+        float* target = row_of(c, row + r) + column + int64_t{v} * kLanes;
+        store(target, kAdd ? sums[r][v] * scale + load(target) : sums[r][v] * scale);
+      }
+    }
+  }
+
+  // The rows from `row` on: whole blocks, then one lower block for the rest.
+  template <int32_t kRows, int32_t kVectors>
+  void panel(int32_t row, int32_t column) const {
+    for (; row + kRows <= c.rows; row += kRows) block<kRows, kVectors>(row, column);
+    if constexpr (kRows > 1) panel<kRows - 1, kVectors>(row, column);
+  }
+
+  // The columns from `column` on. A panel of b stays in the first-level cache while a passes by.
+  template <int32_t kVectors>
+  void panels(int32_t column) const {
+    for (; column + (kVectors - 1) * kLanes < c.columns; column += kVectors * kLanes) {
+      panel<kBlockRows, kVectors>(0, column);
+    }
+    if constexpr (kVectors > 1) panels<kVectors / 2>(column);
+  }
+};
+
+// Longer sums are taken in stretches, since rounding errors grow with a running sum.
+constexpr int32_t kStretch = 64;
+
+int32_t stretch_end(int32_t begin, int32_t end) {
+  return begin + kStretch < end ? begin + kStretch : end;
+}
+
+template <bool kAdd>
+void multiply(const Matrix& c, const Matrix& a, const Matrix& b, float scale) {
+  for (int32_t begin = 0; begin < a.columns; begin += kStretch) {
+    const int32_t steps = stretch_end(begin, a.columns) - begin;
+    const Matrix left{a.data + begin * a.column_stride, a.rows, steps, a.row_stride,
+                      a.column_stride};
+    const Matrix right{row_of(b, begin), steps, b.columns, b.row_stride, 1};
+    if (kAdd || begin > 0) {
+      Product<true>{c, left, right, scale}.panels<kBlockVectors>(0);
+    } else {
+      Product<false>{c, left, right, scale}.panels<kBlockVectors>(0);
+    }
+  }
+}
+
+void dot_rows(float* sums, const Matrix& a, const Matrix& b) {
+  for (int32_t row = 0; row < a.rows; ++row) {
+    sums[row] = 0;
+    for (int32_t begin = 0; begin < a.columns; begin += kStretch) {
+      Vector sum{};  // a vector, so that the compiler fuses the operations as it does in a product
+      for (int32_t column = begin; column < stretch_end(begin, a.columns); ++column) {
+        sum += row_of(a, row)[column] * splat(row_of(b, row)[column]);
+      }
+      sums[row] += sum[0];
+    }
+  }
+}
+
+void cap_logits(const Matrix& logits, float cap) {
+  const float inverse = 1 / cap;
+  for (int32_t row = 0; row < logits.rows; ++row) {
+    float* x = row_of(logits, row);
+    for (int32_t column = 0; column < logits.columns; column += kLanes) {
+      store(x + column, cap * tanh(load(x + column) * inverse));
+    }
+  }
+}
+
+void advance_softmax(const SoftmaxState& state, const Matrix& tile) {
+  const Matrix logits = tile;  // copies, which the stores below cannot alias
+  const Matrix out = state.out;
+  for (int32_t query = 0; query < logits.columns; query += kLanes) {
+    const Vector old_max = load(state.max + query);
+    Vector new_max = old_max;
+    for (int32_t key = 0; key < logits.rows; ++key) {
+      new_max = max(load(row_of(logits, key) + query), new_max);
+    }
+    Vector sum{};
+    for (int32_t key = 0; key < logits.rows; ++key) {
+      float* x = row_of(logits, key) + query;
+      const Vector weight = exp2(load(x) - new_max);
+      store(x, weight);
+      sum += weight;
+    }
+    const Vector shrink = exp2(old_max - new_max);
+    for (int32_t row = 0; row < out.rows; ++row) {
+      float* x = row_of(out, row) + query;
+      store(x, load(x) * shrink);
+    }
+    store(state.sum + query, load(state.sum + query) * shrink + sum);
+    store(state.max + query, new_max);
+  }
+}
+
+void differentiate_softmax(const Matrix& logits, const Matrix& gradient,
+                           const QueryStatistics& statistics, float cap) {
+  const int32_t keys = logits.columns;
+  const float inverse_cap = cap > 0 ? 1 / cap : 0;
+  for (int32_t query = 0; query < logits.rows; ++query) {
+    float* x = row_of(logits, query);
+    float* dx = row_of(gradient, query);
+    const float lse = statistics.lse[query];
+    const float delta = statistics.delta[query];
+    for (int32_t key = 0; key < keys; key += kLanes) {
+      const Vector logit = load(x + key);
+      const Vector probability = exp2(logit - lse);
+      Vector d_logit = probability * (load(dx + key) - delta);
+      if (cap > 0) {
+        const Vector t = logit * inverse_cap;
+        d_logit *= max(1.0F - t * t, Vector{});  // tanh's slope; 0 at a masked logit, not -inf
+      }
+      store(x + key, probability);
+      store(dx + key, d_logit);
+    }
+  }
+}
+
+}  // namespace
+
+const TileMath TREEFOLD_TILE_MATH = {
+    .load = load_rows,
+    .store = store_rows,
+    .multiply = multiply<false>,
+    .multiply_add = multiply<true>,
+    .dot_rows = dot_rows,
+    .cap = cap_logits,
+    .advance_softmax = advance_softmax,
+    .differentiate_softmax = differentiate_softmax,
+};
+
+}  // namespace treefold::cpu

@@ -1,0 +1,227 @@
+"""The operators treefold::attention and treefold::attention_backward.
+
+They take a forest as its table, and read it only when they run, so that one compiled graph serves
+every forest. The first `context` tokens of that forest have their keys and values in `context_k`
+and `context_v`, and no queries.
+"""
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from treefold.attention import _checks, _plans
+from treefold.attention._call import NO_WINDOW, Call, Gradients
+
+# A graph that torch.compile captured by itself would replay one forest's plan for all others.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
+_ALIGNMENT = 16  # bytes
+
+
+@torch.library.custom_op("treefold::attention", mutates_args=(), tags=_TAGS)
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    context_k: Tensor | None,
+    context_v: Tensor | None,
+    sinks: Tensor | None,
+    table: Tensor,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    deterministic: bool,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output, and log2 of each softmax's denominator, which has no gradient."""
+    back_end = _back_end(q.device)
+    call = _checked_call(
+        q, k, v, context_k, context_v, sinks, table, scale, window, softcap, deterministic
+    )
+    if q.shape[0] > 0:
+        back_end.forward(call)
+    return call.out, call.lse
+
+
+@torch.library.custom_op("treefold::attention_backward", mutates_args=(), tags=_TAGS)
+def backward(
+    d_out: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    context_k: Tensor | None,
+    context_v: Tensor | None,
+    sinks: Tensor | None,
+    table: Tensor,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    deterministic: bool,
+) -> list[Tensor]:
+    """Returns a gradient for each of `q` to `sinks` that is given; the context's in float32."""
+    back_end = _back_end(q.device)
+    call = _checked_call(
+        q,
+        k,
+        v,
+        context_k,
+        context_v,
+        sinks,
+        table,
+        scale,
+        window,
+        softcap,
+        deterministic,
+        (out, lse),
+    )
+    _checks.check_exactly("d_out", d_out, out.shape, q.dtype, q.device)
+    dq, dk, dv, d_context_k, d_context_v = _allocate_gradients(q, k, v, context_k, context_v)
+    shares = None if sinks is None else torch.empty_like(call.lse)
+    if q.shape[0] > 0:
+        d_context = (None, None) if call.context_k is None else (d_context_k, d_context_v)
+        back_end.backward(call, Gradients(_aligned(d_out), dq, dk, dv, *d_context, shares))
+    else:
+        for unseen in _given(d_context_k, d_context_v):
+            unseen.zero_()
+    d_sinks = None if sinks is None or shares is None else shares.sum(0).to(sinks.dtype)
+    return _given(dq, dk, dv, d_context_k, d_context_v, d_sinks)
+
+
+@cache
+def _back_end(device: torch.device) -> ModuleType:
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"q: is on {device}, but attention runs on the CPU and on CUDA devices")
+    return import_module(f"treefold.attention._{device.type}")
+
+
+def _checked_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    context_k: Tensor | None,
+    context_v: Tensor | None,
+    sinks: Tensor | None,
+    table: Tensor,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    deterministic: bool,
+    results: tuple[Tensor, Tensor] | None = None,
+) -> Call:
+    planned = _plans.look_up(table)
+    forest = planned.forest
+    _checks.check_queries(q)
+    _checks.check_tokens(q, forest)
+    _checks.check_keys_values(q, k, v)
+    _checks.check_context("context_k", context_k, forest.context, like=k)
+    _checks.check_context("context_v", context_v, forest.context, like=v)
+    _checks.check_factor("scale", scale)
+    _checks.check_factor("softcap", softcap)
+    _checks.check_window(window)
+    if sinks is not None:
+        _checks.check_sinks(sinks, q)
+        sinks = sinks.float().contiguous()
+    if results is None:
+        out, lse = _allocate_results(q, v)
+    else:
+        out, lse = results
+        tokens, heads, _ = q.shape
+        _checks.check_exactly("out", out, (tokens, heads, v.shape[2]), q.dtype, q.device)
+        _checks.check_exactly("lse", lse, (tokens, heads), torch.float32, q.device)
+        out, lse = _aligned(out.contiguous()), lse.contiguous()
+    if forest.context == 0:
+        context_k = context_v = None
+    return Call(
+        forest=forest,
+        plans=planned.plans,
+        window=NO_WINDOW if window is None or window >= forest.tokens else window,
+        deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
+        scale=q.shape[2] ** -0.5 if scale is None else scale,
+        softcap=softcap or 0.0,
+        sinks=sinks,
+        q=q,
+        k=k,
+        v=v,
+        context_k=context_k,
+        context_v=context_v,
+        out=out,
+        lse=lse,
+    )
+
+
+def _allocate_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    rows = q.shape[:2]
+    return q.new_empty((*rows, *v.shape[2:])), q.new_empty(rows, dtype=torch.float32)
+
+
+def _allocate_gradients(
+    q: Tensor, k: Tensor, v: Tensor, context_k: Tensor | None, context_v: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    return (
+        q.new_empty(q.shape),
+        k.new_empty(k.shape),
+        v.new_empty(v.shape),
+        None if context_k is None else k.new_empty(context_k.shape, dtype=torch.float32),
+        None if context_v is None else v.new_empty(context_v.shape, dtype=torch.float32),
+    )
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """Autograd, not the user, chooses a gradient's layout, so any other is copied, not refused."""
+    *outer, last = tensor.stride()
+    rows_aligned = tensor.is_contiguous() or (
+        last == 1 and all(s > 0 and s * tensor.itemsize % _ALIGNMENT == 0 for s in outer)
+    )
+    if rows_aligned and tensor.data_ptr() % _ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _given(*tensors: Tensor | None) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+@forward.register_fake
+def _trace_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _allocate_results(q, v)
+
+
+@backward.register_fake
+def _trace_backward(d_out: Tensor, out: Tensor, lse: Tensor, *inputs: Any) -> list[Tensor]:
+    q, k, v, context_k, context_v, sinks, *_ = inputs
+    d_sinks = None if sinks is None else sinks.new_empty(sinks.shape)
+    return _given(*_allocate_gradients(q, k, v, context_k, context_v), d_sinks)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, context_k, context_v, sinks, *table_and_options = inputs
+    out, lse = output
+    ctx.save_for_backward(out, lse, q, k, v, context_k, context_v, sinks)
+    # Saved as a tensor, the table would be copied by offloading hooks, and planned anew each layer.
+    ctx.table_and_options = table_and_options
+    ctx.mark_non_differentiable(lse)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if d_out is None:
+        return (None,) * len(ctx.needs_input_grad)
+    out, lse, *tensors = ctx.saved_tensors
+    gradients = iter(backward(d_out, out, lse, *tensors, *ctx.table_and_options))
+    return (
+        *(None if tensor is None else next(gradients) for tensor in tensors),
+        *(None for _ in ctx.table_and_options),
+    )
+
+
+def _refuse_second_derivative(ctx: Any, *_: Any) -> NoReturn:
+    raise NotImplementedError("treefold.attention has no second derivative (double backward)")
+
+
+forward.register_autograd(_differentiate, setup_context=_save)
+backward.register_autograd(_refuse_second_derivative)
