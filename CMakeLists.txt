@@ -26,9 +26,7 @@ if(TREEFOLD_SANITIZE)
 endif()
 
 add_subdirectory(csrc/forest)
-if(EXISTS ${PROJECT_SOURCE_DIR}/csrc/attention/cpu/CMakeLists.txt)
 add_subdirectory(csrc/attention/cpu)
-endif()
 
 if(TREEFOLD_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module

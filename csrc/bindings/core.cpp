@@ -5,7 +5,5 @@
 
 NB_MODULE(_core, module) {
   treefold::bind_forest(module);
-#ifdef HAVE_ATTENTION
   treefold::bind_attention(module);
-#endif
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
@@ -9,8 +10,6 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from numpy.typing import NDArray
-
-from treefold import _core
 
 Array: TypeAlias = torch.Tensor | NDArray[Any]
 Batch: TypeAlias = Array | Iterable[Array | Sequence[int]]
@@ -47,11 +46,11 @@ def read_row(row: Any, name: str, number: int) -> NDArray[np.int64]:
         raise ValueError(f"{where} must be a sequence of ids, but has shape {list(row.shape)}")
     if not _is_ordered(row):
         raise TypeError(f"{where} must be a sequence of ids, not {_kind(row)}")
-    items = row if type(row) is list else list(row)
-    ids = _core.plain_ints(items)
-    if ids is None:
-        return np.array([_as_id(item, where) for item in items], dtype=np.int64)
-    return ids
+    items = list(row)
+    if set(map(type, items)) <= {int}:  # NumPy would take True for 1, and 1.5 too
+        with contextlib.suppress(OverflowError):
+            return np.array(items, dtype=np.int64)
+    return np.array([_as_id(item, where) for item in items], dtype=np.int64)
 
 
 def read_padded(batch: Any, name: str) -> NDArray[np.int64]:
