@@ -3,7 +3,8 @@
 from treefold import dualkv
 from treefold.attention import attention
 from treefold.forest import Forest, Packed, pack
+from treefold.models import Scores, score
 
 __version__ = "0.1.0"
 
-__all__ = ["Forest", "Packed", "attention", "dualkv", "pack"]
+__all__ = ["Forest", "Packed", "Scores", "attention", "dualkv", "pack", "score"]

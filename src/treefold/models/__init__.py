@@ -1,0 +1,5 @@
+"""Runs Transformers models on folded batches. The public names are in `treefold`."""
+
+from treefold.models._score import Scores, score
+
+__all__ = ["Scores", "score"]

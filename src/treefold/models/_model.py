@@ -1,0 +1,71 @@
+"""Finds the parts of a user's model that scoring needs, through any wrappers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings", "positions_embed")
+
+
+class Model:
+    """A view that lasts for one call.
+
+    Attributes:
+        outermost: what the user passed, and what is always called.
+        causal_lm: the Transformers model inside it.
+        config: the configuration of its text decoder.
+    """
+
+    def __init__(self, model: object) -> None:
+        from transformers import PreTrainedModel  # takes seconds, so not at `import treefold`
+
+        modules = list(model.modules()) if isinstance(model, nn.Module) else []
+        causal_lm: Any = next((m for m in modules if isinstance(m, PreTrainedModel)), None)
+        if causal_lm is None or causal_lm.config.is_encoder_decoder or not causal_lm.can_generate():
+            name = type(model if causal_lm is None else causal_lm).__name__
+            raise TypeError(
+                f"model: must be a Transformers causal language model, such as "
+                f"AutoModelForCausalLM gives, not {name}"
+            )
+        self.outermost = modules[0]
+        self.modules = modules
+        self.causal_lm = causal_lm
+        self.config = causal_lm.config.get_text_config(decoder=True)
+        self.embedding = causal_lm.get_input_embeddings()
+        self.output_layer: nn.Module | None = causal_lm.get_output_embeddings()
+        self.vocabulary: int = self.config.vocab_size
+        device = next(self.embedding.parameters()).device
+        # Offloaded weights wait on the meta device; their hooks move the inputs.
+        self.device = torch.device("cpu") if device.type == "meta" else device
+
+    @property
+    def name(self) -> str:
+        return type(self.causal_lm).__name__
+
+    @property
+    def balances_experts(self) -> bool:
+        return bool(getattr(self.config, "output_router_logits", False))
+
+    def needs_gradients(self) -> bool:
+        parameters = self.outermost.parameters()
+        return torch.is_grad_enabled() and any(p.requires_grad for p in parameters)
+
+    def longest_row(self) -> int | None:
+        """The size of the table of learned positions, in a model that has one."""
+        if getattr(self.config, "rope_parameters", None) is None:
+            for name, module in self.causal_lm.named_modules():
+                if isinstance(module, nn.Embedding) and name.endswith(_POSITION_TABLES):
+                    return getattr(self.config, "max_position_embeddings", module.num_embeddings)
+        return None
+
+    def __call__(self, input_ids: Tensor, attention_mask: Tensor, **keywords: Any) -> Any:
+        if self.balances_experts:
+            keywords["output_router_logits"] = True
+        return self.outermost(
+            input_ids=input_ids.to(self.device),
+            attention_mask=attention_mask.to(self.device, torch.int64),
+            use_cache=False,
+            return_dict=True,
+            **keywords,
+        )

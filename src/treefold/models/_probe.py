@@ -1,0 +1,258 @@
+"""Decides once a model whether it folds, by running a few tokens both ways."""
+
+import copy
+import functools
+import math
+import random
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treefold.forest import pack
+from treefold.head._chunk import Transform
+from treefold.models import _balance
+from treefold.models._attention import CannotFold, call_folded
+from treefold.models._audit import Audit, IndexWatch
+from treefold.models._model import Model
+from treefold.models._output import Project, diverted
+from treefold.models._structure import layer_obstacle
+
+# Four branches of one prefix, and a second tree: 23 tokens, a number that no other axis is likely
+# to have. Branches are short, so that most tokens stand at an index that is not their position.
+_PREFIX, _BRANCH, _BRANCHES = 4, 3, 4
+_LENGTH = _PREFIX + _BRANCH
+
+# Folding may move the last hidden states by this many times what rounding the embeddings does.
+_TOLERANCE = 4
+
+
+@dataclass
+class Verdict:
+    cause: str | None = None  # why the model does not fold
+    transform: Transform | None = None  # None if only the model itself can make its logits
+    usual_balance: bool = False
+    idle: frozenset[str] = frozenset()  # modules that text never reaches
+
+
+@dataclass
+class History:
+    verdicts: dict[object, Verdict] = field(default_factory=dict)
+    warned: set[str] = field(default_factory=set)
+
+
+_histories: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()
+
+
+def history(model: Model) -> History:
+    return _histories.setdefault(model.causal_lm, History())
+
+
+def verdict(model: Model) -> Verdict:
+    """Probes again only if modules, settings or the dtype have changed."""
+    local = _without_ddp_or_compile(model)
+    verdicts, key = history(model).verdicts, _fingerprint(local)
+    if key not in verdicts:
+        with _undisturbed(local):
+            verdicts[key] = _probe(local)
+    return verdicts[key]
+
+
+def _without_ddp_or_compile(model: Model) -> Model:
+    """Calling DDP would change its state, and wait for ranks that may not be probing."""
+    local = copy.copy(model)
+    while True:
+        if isinstance(local.outermost, torch._dynamo.OptimizedModule):
+            local.outermost = local.outermost._orig_mod
+        elif isinstance(local.outermost, nn.parallel.DistributedDataParallel):
+            local.outermost = local.outermost.module
+        else:
+            local.modules = local.modules[local.modules.index(local.outermost) :]
+            return local
+
+
+def _fingerprint(model: Model) -> object:
+    settings = tuple(
+        (name, value)
+        for owner in (model.causal_lm, model.causal_lm.config, model.config)
+        for name, value in vars(owner).items()
+        if isinstance(value, int | float | str)
+        and name not in ("training", "use_cache", "gradient_checkpointing")
+        and not name.startswith("_")
+    )
+    return (
+        tuple(map(type, model.modules)),
+        settings,
+        model.config._attn_implementation,
+        model.device,
+        next(model.embedding.parameters()).dtype,
+        torch.is_autocast_enabled(model.device.type),
+    )
+
+
+@contextmanager
+def _undisturbed(model: Model) -> Iterator[None]:
+    gpus = {p.device for p in model.outermost.parameters() if p.is_cuda}
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.random.fork_rng(gpus))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in model.modules:  # not eval(), in which some adapters merge their weights
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+        # Autocast would otherwise go on using the casts made here, which have no graph.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        yield
+
+
+def _probe(model: Model) -> Verdict:
+    rows = _rows(model)
+    result = Verdict(layer_obstacle(model))
+    outputs, hidden, result.transform = _run_unfolded(model, rows[1:])
+    balances = model.balances_experts and isinstance(getattr(outputs, "aux_loss", None), Tensor)
+    if balances:
+        tokens = torch.ones(2 * rows[1:].numel())
+        result.usual_balance = _balance.is_usual(model, outputs, tokens)
+
+    if result.cause is None and (hidden is None or result.transform is None):
+        result.cause = "its logits are not those of its output layer, scaled or capped"
+    if result.cause is None and balances and not result.usual_balance:
+        result.cause = "its balancing loss is of an unknown kind; set output_router_logits=False"
+    if result.cause is None and hidden is not None:
+        result.cause, result.idle = _compare_folded(model, rows, hidden)
+    return result
+
+
+def _rows(model: Model) -> Tensor:
+    """Row 0's branch is the one that the audit poisons."""
+    special = {
+        value
+        for config in (model.causal_lm.config, model.config)
+        for name, value in vars(config).items()
+        if "token" in name and isinstance(value, int)
+    }
+    count = _PREFIX + _BRANCH * _BRANCHES + _LENGTH
+    drawn = random.Random(0).sample(range(model.vocabulary), min(model.vocabulary, 2 * count))
+    ordinary = sorted(drawn, key=special.__contains__)
+    ids = torch.tensor([ordinary[i % len(ordinary)] for i in range(count)])
+    prefix, branches, other = ids.split([_PREFIX, _BRANCH * _BRANCHES, _LENGTH])
+    forks = [torch.cat([prefix, branch]) for branch in branches.view(_BRANCH, _BRANCHES).T]
+    return torch.stack([*forks, other])
+
+
+def _run_unfolded(model: Model, rows: Tensor) -> tuple[Any, Tensor | None, Transform | None]:
+    """Runs the rows twice in one batch, the second time with embeddings off by one rounding."""
+    ids = rows.repeat(2, 1)
+    states: list[Tensor] = []
+    given: list[Tensor] = []
+
+    def jitter(_: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
+        noise = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0))
+        noise[: len(noise) // 2] = 0
+        return embeddings + (embeddings * noise.to(embeddings) * _rounding(model, embeddings))
+
+    def respond(_: Project, hidden: Tensor, logits: Tensor) -> Tensor:
+        states.append(hidden)
+        given.append(_test_logits(logits))
+        return given[0].clone()
+
+    with ExitStack() as stack:
+        stack.enter_context(model.embedding.register_forward_hook(jitter))
+        if model.output_layer is not None:
+            stack.enter_context(diverted(model.output_layer, respond))
+        try:
+            outputs = model(ids, torch.ones_like(ids))
+        except (RuntimeError, IndexError) as error:
+            if not given or isinstance(error, torch.OutOfMemoryError):
+                raise
+            return model(ids, torch.ones_like(ids)), None, None  # it wants all of its logits
+    if not given:
+        return outputs, None, None
+    return outputs, states[0], _fit(given[0], outputs.logits)
+
+
+def _rounding(model: Model, x: Tensor) -> float:
+    """The relative precision of the model's arithmetic."""
+    dtypes = [x.dtype, *(p.dtype for p in model.outermost.parameters() if p.is_floating_point())]
+    if torch.is_autocast_enabled(x.device.type):
+        dtypes.append(torch.get_autocast_dtype(x.device.type))
+    float32 = 2**-10 if x.is_cuda else 2**-18  # a GPU may use TF32
+    return max(float32, *(min(torch.finfo(dtype).eps, 2**-7) for dtype in set(dtypes)))
+
+
+def _test_logits(like: Tensor) -> Tensor:
+    """In float32, whatever the model's dtype: one tiny, one huge, and the rest in (-100, 100)."""
+    values = torch.rand(like.numel(), generator=torch.Generator().manual_seed(0)) * 200 - 100
+    values[:2] = torch.tensor([2.0**-30, 2.0**60])
+    return values.view(like.shape).to(like.device)
+
+
+def _fit(given: Tensor, returned: Tensor) -> Transform | None:
+    """The scale and cap that turn the test logits into those that the model returned."""
+    if returned.shape != given.shape:
+        return None
+    returned = returned.to(given)
+    (tiny, huge), (from_tiny, from_huge) = (x.flatten()[:2].tolist() for x in (given, returned))
+    scale = from_tiny / tiny
+    capped = from_huge != 0 and not math.isclose(from_huge, scale * huge, rel_tol=1e-3)
+    transform = Transform(scale, abs(from_huge) if capped else None)
+    return transform if torch.allclose(transform(given), returned, rtol=1e-5, atol=1e-6) else None
+
+
+def _compare_folded(
+    model: Model, rows: Tensor, unfolded: Tensor
+) -> tuple[str | None, frozenset[str]]:
+    """What keeps the model from folding, if anything; and its idle modules."""
+    packed = pack(rows)
+    index = packed._index.view_as(rows)
+    poisoned = torch.ones(len(packed.input_ids), dtype=torch.bool)
+    poisoned[index[1:]] = False
+    audit = Audit(model, packed.forest, poisoned)
+    states: list[Tensor] = []
+
+    def respond(_: Project, hidden: Tensor, logits: Tensor) -> Tensor:
+        states.append(hidden)
+        return logits
+
+    assert model.output_layer is not None
+    modules = dict(model.causal_lm.named_modules())
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        enter(model.embedding.register_forward_hook(lambda _, __, x: audit.poison(x)))
+        enter(diverted(model.output_layer, respond))
+        for name, module in modules.items():
+            enter(module.register_forward_hook(functools.partial(audit.watch, name)))
+        try:
+            with IndexWatch(audit):
+                call_folded(model, packed, audit)
+            audit.check_no_leak(states[0])
+        except torch.OutOfMemoryError:
+            raise
+        except CannotFold as error:
+            return str(error), frozenset()
+        except Exception as error:  # it has just run unfolded, so folding is what it rejects
+            audit.causes.append(f"it fails on a folded batch ({type(error).__name__}: {error})")
+
+    if audit.calls == 0:
+        return "it does not leave attention to Transformers' attention interface", frozenset()
+    if audit.causes:
+        return audit.causes[0], frozenset()
+
+    plain, jittered = unfolded.chunk(2)
+    gap, noise = _gap(states[0][0, index[1:]], plain), _gap(jittered, plain)
+    if not gap <= _TOLERANCE * max(noise, torch.finfo(audit.dtype).eps):
+        return f"its folded states differ from its unfolded ones by {gap:.1e}", frozenset()
+    # A Dropout may be live without being called: attention is given its rate.
+    ran = audit.ran
+    return None, frozenset(n for n in modules if n not in ran and n.rpartition(".")[0] not in ran)
+
+
+def _gap(x: Tensor, reference: Tensor) -> float:
+    """The median over the tokens after the prefix, since rounding can reroute a few of them."""
+    x, reference = x[:, _PREFIX:].float(), reference[:, _PREFIX:].float()
+    return float(((x - reference).norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-30)).median())
