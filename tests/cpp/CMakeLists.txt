@@ -1,0 +1,18 @@
+find_package(GTest CONFIG)
+if(NOT GTest_FOUND)
+  message(FATAL_ERROR "The C++ tests need GoogleTest. On Debian: apt-get install libgtest-dev")
+endif()
+
+add_executable(treefold_tests
+  backward_plan_test.cpp
+  forest_test.cpp
+  forward_plan_test.cpp
+  mask_test.cpp
+  oracle.cpp
+  pack_test.cpp
+  samples.cpp
+)
+target_link_libraries(treefold_tests PRIVATE treefold_forest GTest::gtest_main)
+
+include(GoogleTest)
+gtest_discover_tests(treefold_tests DISCOVERY_TIMEOUT 60)
