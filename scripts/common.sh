@@ -1,0 +1,25 @@
+# Sourced by the other scripts.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# need PACKAGE COMMAND...: if COMMAND fails, installs the Debian package, or says how to.
+need() {
+  local package=$1
+  shift
+  if "$@" >/dev/null 2>&1; then return; fi
+  if [[ $EUID -ne 0 ]] || ! command -v apt-get >/dev/null; then
+    echo "$0: $package is missing. On Debian or Ubuntu: sudo apt-get install $package" >&2
+    exit 1
+  fi
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$package"
+}
+
+# has_header NAME [FLAGS...]
+has_header() {
+  echo "#include <$1>" | "${CXX:-c++}" -std=c++20 -E -x c++ "${@:2}" -
+}
+
+pip_install() {
+  .venv/bin/python -m pip install --constraint scripts/constraints.txt "$@"
+}
