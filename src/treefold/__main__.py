@@ -1,0 +1,5 @@
+"""`python -m treefold`."""
+
+from treefold.cli import main
+
+main()

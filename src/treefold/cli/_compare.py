@@ -1,0 +1,165 @@
+"""`treefold compare`: the same update, unfolded and folded."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from treefold.cli._advantages import advantages
+from treefold.cli._comparison import Comparison, Model, Way
+from treefold.cli._devices import check_memory, choose_device, device_name, explaining_out_of_memory
+from treefold.cli._errors import UserError
+from treefold.cli._gaps import measure_gaps, take_gradients
+from treefold.cli._meter import metered, operators
+from treefold.cli._micro_batches import MicroBatch, folded_micro_batches, unfolded_micro_batches
+from treefold.cli._models import built_in_recipe, has_weights, named_recipe
+from treefold.cli._rollouts import Rollout
+from treefold.cli._sequences import Batch, Sequence, has_text, tokenize
+from treefold.cli._terminal import Status
+from treefold.cli._tokenizers import Bytes, Pretrained
+from treefold.cli._unfolded import head_matches
+from treefold.cli._update import Scorer, score_folded, score_unfolded, update
+
+_MIN_BUDGET = 16_384
+_SEQUENCES_IN_BUDGET = 4
+_TRIAL_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | None = None
+    tokenizer: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    max_tokens: int | None = None
+
+
+def compare(rollouts: list[Rollout], name: str, settings: Settings, status: Status) -> Comparison:
+    device = choose_device(settings.device)
+    dtype_name = settings.dtype or ("bfloat16" if device.type == "cuda" else "float32")
+    dtype = getattr(torch, dtype_name)
+    with status.doing("Loading the tokenizer"):
+        recipe = named_recipe(settings.model) if settings.model else None
+        source = settings.tokenizer or (settings.model if has_weights(settings.model) else None)
+        tokenizer = Pretrained(source) if source and any(map(has_text, rollouts)) else Bytes()
+    batch = tokenize(rollouts, tokenizer, status)
+    sequences = batch.sequences
+    scored_tokens = sum(int(sequence.scored.sum()) for sequence in sequences)
+    if not scored_tokens:
+        raise UserError(f"{name} has no token to score: its completions or masks are empty")
+
+    longest = max(len(sequence.ids) for sequence in sequences)
+    max_tokens = settings.max_tokens or max(_MIN_BUDGET, _SEQUENCES_IN_BUDGET * longest)
+    unfolded_plan = unfolded_micro_batches(sequences, max_tokens)
+    folded_plan = folded_micro_batches(sequences, max_tokens)
+    with status.doing("Loading the model"):
+        largest_id = max(int(sequence.ids.max()) for sequence in sequences)
+        recipe = recipe or built_in_recipe(max(largest_id + 1, tokenizer.size), longest)
+        skeleton = recipe.build(torch.device("meta"), dtype)
+        _check_fit(batch, skeleton)
+        check_memory(skeleton, max(part.tokens for part in unfolded_plan + folded_plan), device)
+        model = recipe.build(device, dtype)
+
+    values, advantages_text = advantages(batch)
+    with status.doing("Trying the model"):
+        folded_kernel, unfolded_kernel = _try_model(model, sequences)
+    runner = _Runner(model, sequences, values, status)
+    unfolded, expected = runner.run("unfolded", score_unfolded, unfolded_plan, unfolded_kernel)
+    expected_gradients = take_gradients(model, torch.device("cpu"))  # out of the next peak
+    folded, found = runner.run("folded", score_folded, folded_plan, folded_kernel)
+    padding = unfolded.tokens - sum(len(sequence.ids) for sequence in sequences)
+    return Comparison(
+        name=name,
+        batch=batch,
+        scored_tokens=scored_tokens,
+        advantages=advantages_text,
+        model=Model(
+            recipe.name, model.config.model_type, model.num_parameters(), recipe.pretrained
+        ),
+        device=device_name(device),
+        dtype=dtype_name,
+        max_tokens=max_tokens,
+        unfolded=replace(unfolded, tokens=unfolded.tokens - padding, padding=padding),
+        folded=folded,
+        gaps=measure_gaps(expected, found, expected_gradients, take_gradients(model, device)),
+    )
+
+
+def _check_fit(batch: Batch, model: Any) -> None:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    vocabulary = len(model.get_input_embeddings().weight)
+    for sequence in batch.sequences:
+        where = batch.rollouts[sequence.rollout].where
+        if sequence.ids.max() >= vocabulary:
+            raise UserError(
+                f"{where}: id {sequence.ids.max()} is beyond the model's vocabulary of "
+                f"{vocabulary:,}. The ids, or --tokenizer, must be this model's."
+            )
+        if context and len(sequence.ids) > context:
+            in_bytes = "count fewer tokens with --tokenizer, " * (batch.tokenizer == Bytes.name)
+            raise UserError(
+                f"{where}: {len(sequence.ids):,} tokens are more than the model's context of "
+                f"{context:,}. Take other rollouts with --skip and --limit, {in_bytes}"
+                "or use another model."
+            )
+
+
+def _try_model(model: Any, sequences: list[Sequence]) -> tuple[str, str]:
+    """Runs both ways on a few tokens, which warms them up, and names their attention kernels."""
+    ids = max((sequence.ids for sequence in sequences), key=len)[:_TRIAL_TOKENS]
+    trial = [Sequence(ids, np.arange(len(ids)) > 0, 0, 1)]
+
+    def kernel_of(scorer: Scorer) -> str:
+        torch.autograd.backward(scorer(model, trial).sum())  # `score` probes a new model first
+        with operators() as names:
+            scorer(model, trial)
+        return _kernel(names, model.device)
+
+    folded = kernel_of(score_folded)
+    if not head_matches(model, torch.from_numpy(ids)[None].to(model.device)):
+        raise UserError(f"compare does not know how {model.config.model_type} makes its logits")
+    return folded, kernel_of(score_unfolded)
+
+
+def _kernel(operator_names: set[str], device: torch.device) -> str:
+    text = " ".join(sorted(operator_names))
+    if "treefold::attention" in text:
+        if device.type == "cpu":
+            return "treefold's CPU kernel"
+        is_hopper = torch.cuda.get_device_capability(device)[0] == 9
+        return f"treefold's {'Hopper' if is_hopper else 'GPU'} kernel"
+    if backends := re.findall(r"_scaled_dot_product_(?:attention_)?([a-z]+)", text):
+        return f"PyTorch's SDPA ({', '.join(sorted(set(backends)))})"
+    return "the model's own attention code"
+
+
+@dataclass(frozen=True)
+class _Runner:
+    model: Any
+    sequences: list[Sequence]
+    advantages: NDArray[np.float64]
+    status: Status
+
+    def run(
+        self, name: str, scorer: Scorer, plan: list[MicroBatch], kernel: str
+    ) -> tuple[Way, torch.Tensor]:
+        """Leaves the update's gradients in the model."""
+        tokens: list[int] = []
+        with explaining_out_of_memory(name, max(part.tokens for part in plan)):
+            if self.model.device.type == "cuda":  # where every new shape has a first-time cost
+                self._update(f"Warming up, {name}", scorer, plan)
+            self.model.zero_grad(set_to_none=True)
+            counter = self.model.get_input_embeddings().register_forward_pre_hook(
+                lambda _, inputs: tokens.append(inputs[0].numel())
+            )
+            with counter, metered(self.model) as usage:
+                logprobs = self._update(f"Updating, {name}", scorer, plan)
+        way = Way(kernel, len(plan), sum(tokens), 0, usage.seconds, usage.peak_bytes)
+        return way, logprobs.cpu()
+
+    def _update(self, label: str, scorer: Scorer, plan: list[MicroBatch]) -> torch.Tensor:
+        micro_batches = self.status.track(label, plan)
+        return update(self.model, scorer, self.sequences, self.advantages, micro_batches)

@@ -1,0 +1,25 @@
+"""Loading through Transformers, with its failures as one message."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from treefold.cli._errors import UserError, summary
+
+
+@contextlib.contextmanager
+def loading(what: str, name: str) -> Iterator[Any]:
+    """Yields the `transformers` module."""
+    looks_local = name.startswith((".", "/", "~")) or name.endswith(".json") or name.count("/") > 1
+    if looks_local and not Path(name).exists():
+        raise UserError(f"cannot load {what} from {name}: no such file or folder")
+    import transformers  # takes seconds, and `inspect` on bytes does without it
+
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        yield transformers
+    except Exception as error:  # the hub, the file formats and each model have their own types
+        raise UserError(f"cannot load {what} from {name}: {summary(error)}") from error

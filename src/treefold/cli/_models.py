@@ -1,0 +1,65 @@
+"""The model that `compare` updates: pretrained, or with random weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treefold.cli._hub import loading
+
+# Either way would draw its own noise, and the two could not be compared.
+_NOISE_SETTINGS = ("dropout", "pdrop", "layerdrop", "jitter_noise")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    config: Any
+    pretrained: bool
+
+    def build(self, device: torch.device, dtype: torch.dtype) -> Any:
+        with loading("a model", self.name) as transformers:
+            models = transformers.AutoModelForCausalLM
+            options = {"dtype": dtype, "trust_remote_code": False}
+            torch.manual_seed(0)
+            if self.pretrained and device.type != "meta":
+                model = models.from_pretrained(self.name, config=self.config, **options).to(device)
+            else:
+                with device:
+                    model = models.from_config(self.config, **options)
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        return model.train()
+
+
+def has_weights(name: str | None) -> bool:
+    return name is not None and not Path(name).is_file()
+
+
+def named_recipe(name: str) -> Recipe:
+    with loading("a model", name) as transformers:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    for part in (config, config.get_text_config()):
+        part.use_cache = False
+        for setting, value in list(vars(part).items()):
+            if isinstance(value, float) and any(word in setting for word in _NOISE_SETTINGS):
+                setattr(part, setting, 0.0)
+    return Recipe(name, config, has_weights(name))
+
+
+def built_in_recipe(vocabulary: int, context: int) -> Recipe:
+    name = "built-in"
+    with loading("a model", name) as transformers:
+        config = transformers.Qwen3Config(
+            vocab_size=vocabulary,
+            max_position_embeddings=context,
+            hidden_size=128,
+            intermediate_size=384,
+            num_hidden_layers=2,
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            head_dim=64,
+            tie_word_embeddings=True,
+            use_cache=False,
+        )
+    return Recipe(name, config, pretrained=False)

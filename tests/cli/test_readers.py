@@ -1,0 +1,195 @@
+import json
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from treefold.cli._errors import UserError
+from treefold.cli._rollouts import Chat, Columns, Piece, Source
+
+ROWS = [
+    {"prompt": "Où?\u2028", "completion": "ici", "reward": 1},
+    {"prompt": "Où?\u2028", "completion": "là", "reward": 0.5},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+USER = {"role": "user", "content": "q"}
+ANSWER = {"role": "assistant", "content": "a"}
+OTHER = {"role": "assistant", "content": "b"}
+
+
+def read(path, **options):
+    return [
+        (rollout.body, rollout.reward) for rollout in Source(path, **options).read(rewards=True)
+    ]
+
+
+def pair(prompt, completion):
+    return [Piece(prompt, False), Piece(completion, True)]
+
+
+EXPECTED = [(pair("Où?\u2028", "ici"), 1.0), (pair("Où?\u2028", "là"), 0.5)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        LINES.encode(),
+        LINES.encode("utf-8-sig"),
+        LINES.encode("utf-16"),
+        LINES.encode("utf-16-be"),
+        LINES.replace("\n", "\r\n").encode(),
+        LINES.replace("\n", "\r").encode(),
+        ("\n" + LINES.replace("\n", " \n \n")).encode(),
+        LINES.rstrip().encode(),
+        b"".join(line.encode("utf-8-sig") + b"\n" for line in LINES.split("\n")[:2]),
+        json.dumps(ROWS).encode(),
+        json.dumps(ROWS, indent=2).encode("utf-16"),
+        "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+    ],
+    ids=range(12),
+)
+def test_every_way_of_saving_reads_alike(tmp_path, content):
+    path = tmp_path / "rollouts.json"
+    path.write_bytes(content)
+    assert read(path) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"input": "q", "output": "a", "gts": None, "score": -1}, [(pair("q", "a"), -1)]),
+        ({"prompt": "q", "completion": ""}, [(pair("q", ""), None)]),
+        ({"prompt_ids": [1], "completion_ids": [2, 3]}, [(pair([1], [2, 3]), None)]),
+        (
+            {"prompt": "q", "completions": ["a", "b"], "rewards": [True, float("nan")]},
+            [(pair("q", "a"), 1), (pair("q", "b"), None)],
+        ),
+        (
+            {"prompt": [USER], "completion": [ANSWER, OTHER]},
+            [(Chat([USER, ANSWER, OTHER], None, 1), None)],
+        ),
+        *(
+            (
+                {"prompt": [USER], "completions": completions},
+                [(Chat([USER, ANSWER], None, 1), None), (Chat([USER, OTHER], None, 1), None)],
+            )
+            for completions in (["a", "b"], [[ANSWER], [OTHER]], [ANSWER, OTHER])
+        ),
+        ({"messages": json.dumps([USER, ANSWER])}, [(Chat([USER, ANSWER], None), None)]),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "text", "text": "q"}]}, ANSWER]},
+            [(Chat([USER, ANSWER], None), None)],
+        ),
+        ({"input_ids": [4, 5]}, [([Piece([4, 5], True)], None)]),
+        ({"input_ids": [4, 5], "labels": [-100, 5]}, [(pair([4], [5]), None)]),
+        (
+            {"input_ids": [0, 0, 5, 0], "attention_mask": [0, 1, 1, 0], "response_mask": [1, 0]},
+            [(pair([0], [5]), None)],
+        ),
+    ],
+)
+def test_shapes(jsonl, row, expected):
+    assert read(jsonl(row)) == expected
+
+
+@pytest.mark.parametrize("arguments", ['{"x": 1}', {"x": 1}])
+def test_tool_calls_take_one_form(jsonl, arguments):
+    call = {"id": "7", "function": {"name": "f", "arguments": arguments}}
+    message = {"role": "assistant", "content": None, "tool_calls": [call]}
+    [(chat, _)] = read(jsonl({"messages": [USER, message], "tools": '[{"name": "f"}]'}))
+    assert chat.tools == [{"name": "f"}]
+    assert chat.messages[1] == {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [
+            {"id": "7", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+        ],
+    }
+
+
+def test_options_name_columns(jsonl):
+    path = jsonl({"q": "q", "a": "a", "r": 2, "reward": 1, "input_ids": [1]})
+    assert read(path, columns=Columns("q", "a", reward="r")) == [(pair("q", "a"), 2)]
+    with pytest.raises(UserError, match="line 1: no column 'z'; the row has 'q', 'a'"):
+        read(path, columns=Columns("z", "a"))
+
+
+def test_a_group_may_be_spelled_in_several_ways(jsonl):
+    path = jsonl(*({"input_ids": [1], "group": name} for name in (1, 1.0, "1")))
+    assert [rollout.group for rollout in Source(path).read(rewards=True)] == ["1"] * 3
+
+
+def test_part_of_a_file_reads_no_further(tmp_path):
+    path = tmp_path / "rollouts.jsonl"
+    path.write_text(LINES + '{"still being writ', "utf-8")
+    assert read(path, skip=1, limit=1) == EXPECTED[1:]
+
+
+def test_parquet_with_a_fixed_schema_reads_as_json_does(tmp_path, jsonl):
+    def row(arguments):
+        call = {"function": {"name": "f", "arguments": arguments}}
+        return {"messages": [USER, {"role": "assistant", "tool_calls": [call]}], "score": 1.0}
+
+    rows = [row({"x": 1}), row({"y": "z"})]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rollouts.parquet")
+    assert read(tmp_path / "rollouts.parquet") == read(jsonl(*rows))
+
+
+def test_trl_log_with_messages_as_json_values(tmp_path):
+    completions = pa.ListArray.from_arrays([0, 1], pa.array([json.dumps(ANSWER)], pa.json_()))
+    table = pa.table({"prompt": [[USER]], "completion": completions, "advantage": [0.7]})
+    pq.write_table(table, tmp_path / "completions_00001.parquet")
+    assert read(tmp_path / "completions_00001.parquet") == [(Chat([USER, ANSWER], None, 1), 0.7)]
+
+
+def test_parquet_without_pyarrow(tmp_path, monkeypatch):
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "rollouts.parquet")
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(UserError, match="pip install pyarrow"):
+        read(tmp_path / "rollouts.parquet")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "has no rollouts"),
+        (LINES.encode() + b'\n{"prompt": "q\n' + LINES.encode(), "line 4: not valid JSON"),
+        (b'{"prompt": "q",\n' + LINES.encode(), "line 1: not valid JSON"),
+        (b'[\n{"prompt": "q"},\n{prompt}\n]', "line 3: not valid JSON"),
+        (LINES.encode() + '{"prompt": "é"}'.encode("cp1252"), "line 3: not UTF-8"),
+        (b"[" * 100_000, "line 1: not valid JSON"),
+        (b"[3]", "item 1: a row must be an object"),
+        (LINES.encode() + b"[3]", "line 3, item 1: a row must be an object"),
+        (b"PAR1 cut short", "not a readable Parquet file"),
+    ],
+    ids=range(9),
+)
+def test_broken_files(tmp_path, content, message):
+    path = tmp_path / "broken.jsonl"
+    path.write_bytes(content)
+    with pytest.raises(UserError, match=f"broken.jsonl.*{message}"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "q", "completion": None}, r"no completion.*'completion' \(null\)"),
+        ({"prompt": 3, "completion": "a"}, "'prompt' must hold text"),
+        ({"prompt": "q", "completions": []}, "empty list"),
+        ({"prompt": "q", "completions": ["a", "b"], "reward": 1}, "2, not 1"),
+        ({"prompt": "q", "completion": "a", "reward": "good"}, "not a reward"),
+        ({"prompt": "q", "completion": "a", "reward": float("inf")}, "not a reward"),
+        ({"messages": [USER]}, "no message with the role 'assistant'"),
+        ({"messages": [{"from": "human"}]}, "message 1 of 'messages' must be"),
+        ({"messages": [{"role": "user", "text": "q"}]}, "neither 'content'"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "only text"),
+        *(({"input_ids": [1, bad]}, "not a token id") for bad in (-1, 1.5, 2**40, "2", True, None)),
+        ({"input_ids": [1, 2], "loss_mask": [1]}, "1 entries for 2 ids"),
+        ({"input_ids": [1, 2], "attention_mask": [1, 2]}, "only 0 and 1"),
+    ],
+)
+def test_broken_rows(jsonl, row, message):
+    with pytest.raises(UserError, match=f"rollouts.jsonl, line 2: .*{message}"):
+        read(jsonl(ROWS[0], row))
