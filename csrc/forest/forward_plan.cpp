@@ -35,7 +35,7 @@ ForwardPlan::ForwardPlan(const Forest& forest, const Mask& mask, TileShape shape
     }
     covers.push_back(cover);
   }
-  std::reverse(tiles.begin(), tiles.end());
+  std::ranges::reverse(tiles);
 }
 
 }  // namespace treefold
