@@ -132,9 +132,16 @@ def test_dropout_turned_off_as_trainers_do():
     assert_matches(model, treefold.score(model, ids, mask, entropy=True, strict=True), ids, mask)
 
 
-def test_lora_dropout_is_caught():
-    adapter = peft.LoraConfig(target_modules=["q_proj"], lora_dropout=0.1)
+@pytest.mark.parametrize("dora", [False, True])
+def test_lora_dropout_is_caught(dora):
+    adapter = peft.LoraConfig(target_modules=["q_proj"], lora_dropout=0.1, use_dora=dora)
     assert_unfolded(peft.get_peft_model(build("qwen3"), adapter).train(), "lora_dropout")
+
+
+def test_dropout_in_a_tower_that_text_skips():
+    model = build("qwen3")
+    model.tower = build("gpt2")
+    treefold.score(model.train(), rollouts(), strict=True)
 
 
 def test_prompt_tuning_is_caught():

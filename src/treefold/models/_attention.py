@@ -8,7 +8,7 @@ pass runs, and again around each recomputation of it.
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ _NAME = "treefold"
 _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
 
-class CannotFold(Exception):
+class CannotFold(RuntimeError):
     """Says what a model does that folding would not reproduce."""
 
 
@@ -37,8 +37,12 @@ class Mask:
         self.window = local_size
         self.has_overlay = use_vmap
 
-    def __repr__(self) -> str:
-        return f"treefold.Mask(window={self.window})"
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise CannotFold(
+            "the attention mask is used outside treefold's attention, by the model itself or by "
+            "checkpointing other than gradient_checkpointing_enable() and checkpoint_wrapper()"
+        )
 
 
 class Fold:

@@ -36,7 +36,7 @@ class Verdict:
     cause: str | None = None  # why the model does not fold
     transform: Transform | None = None  # None if only the model itself can make its logits
     usual_balance: bool = False
-    idle: frozenset[str] = frozenset()  # modules that text never reaches
+    idle: tuple[str, ...] = ()  # name prefixes of the towers, such as vision, that text skips
 
 
 @dataclass
@@ -84,8 +84,13 @@ def _fingerprint(model: Model) -> object:
         and name not in ("training", "use_cache", "gradient_checkpointing")
         and not name.startswith("_")
     )
+    # Either can change the logits on their way out.
+    additions = [
+        (len(m._forward_hooks), "forward" in vars(m)) for m in (model.outermost, model.causal_lm)
+    ]
     return (
         tuple(map(type, model.modules)),
+        *additions,
         settings,
         model.config._attn_implementation,
         model.device,
@@ -206,8 +211,8 @@ def _fit(given: Tensor, returned: Tensor) -> Transform | None:
 
 def _compare_folded(
     model: Model, rows: Tensor, unfolded: Tensor
-) -> tuple[str | None, frozenset[str]]:
-    """What keeps the model from folding, if anything; and its idle modules."""
+) -> tuple[str | None, tuple[str, ...]]:
+    """What keeps the model from folding, if anything; and its idle towers."""
     packed = pack(rows)
     index = packed._index.view_as(rows)
     poisoned = torch.ones(len(packed.input_ids), dtype=torch.bool)
@@ -234,22 +239,24 @@ def _compare_folded(
         except torch.OutOfMemoryError:
             raise
         except CannotFold as error:
-            return str(error), frozenset()
+            return str(error), ()
         except Exception as error:  # it has just run unfolded, so folding is what it rejects
             audit.causes.append(f"it fails on a folded batch ({type(error).__name__}: {error})")
 
     if audit.calls == 0:
-        return "it does not leave attention to Transformers' attention interface", frozenset()
+        return "it does not leave attention to Transformers' attention interface", ()
     if audit.causes:
-        return audit.causes[0], frozenset()
+        return audit.causes[0], ()
 
     plain, jittered = unfolded.chunk(2)
     gap, noise = _gap(states[0][0, index[1:]], plain), _gap(jittered, plain)
     if not gap <= _TOLERANCE * max(noise, torch.finfo(audit.dtype).eps):
-        return f"its folded states differ from its unfolded ones by {gap:.1e}", frozenset()
-    # A Dropout may be live without being called: attention is given its rate.
-    ran = audit.ran
-    return None, frozenset(n for n in modules if n not in ran and n.rpartition(".")[0] not in ran)
+        return f"its folded states differ from its unfolded ones by {gap:.1e}", ()
+    # Whole towers only: a single module may well run in training mode and not in the probe.
+    towers = [
+        f"{name}." for name, module in modules.items() if name and hasattr(module, "post_init")
+    ]
+    return None, tuple(t for t in towers if not any(name.startswith(t) for name in audit.ran))
 
 
 def _gap(x: Tensor, reference: Tensor) -> float:

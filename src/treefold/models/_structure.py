@@ -1,7 +1,6 @@
 """Obstacles to folding that a model's settings show, and that a small probe could not see."""
 
 import re
-from collections.abc import Collection
 from typing import Any
 
 from torch import nn
@@ -28,10 +27,10 @@ def layer_obstacle(model: Model) -> str | None:
     return None
 
 
-def noise_obstacle(model: Model, idle: Collection[str]) -> str | None:
-    """Rows that share a token would also share its random draws. `idle` modules never run."""
+def noise_obstacle(model: Model, idle: tuple[str, ...]) -> str | None:
+    """Rows that share a token would also share its random draws. `idle` towers never run."""
     for name, module in model.causal_lm.named_modules():
-        if not module.training or name in idle:
+        if not module.training or f"{name}.".startswith(idle):
             continue
         for key, value in vars(module).items():
             if (
