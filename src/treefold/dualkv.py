@@ -43,6 +43,9 @@ def flash_attn_dualkv_varlen_func(
     context = _function.as_int("context_seqlen", context_seqlen)
 
     # The op checks these too, but under its own names.
+    _checks.check_devices(
+        q, k_context=k_context, v_context=v_context, k_decoded=k_decoded, v_decoded=v_decoded
+    )
     _checks.check_queries(q)
     _checks.check_keys_values(q, k_decoded, v_decoded, ("k_decoded", "v_decoded"))
     if k_context.ndim == 3 and k_context.shape[0] != context:
@@ -56,11 +59,9 @@ def flash_attn_dualkv_varlen_func(
     table = find_table(
         q, cu_seqlens_q, cu_seqlens_k_decoded, max_seqlen_q, context, max_seqlen_k_decoded
     )
-    out: Tensor
-    out, _ = _ops.forward(
+    return _ops.attend(
         q, k_decoded, v_decoded, k_context, v_context, None, table, scale, None, None, False
     )
-    return out
 
 
 @dataclass

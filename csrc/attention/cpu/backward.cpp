@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
+#include <numeric>
 #include <vector>
 
 #include "attention/cpu/kernel.h"
@@ -54,10 +56,14 @@ class BackwardKernel::Worker {
     const Queries queries = queries_of(tile, head);
     const Matrix out = load(q_, attention_.out, queries, heads_.value_size);
     const Matrix d_out = load(d_out_, gradients_.out, queries, heads_.value_size);
-    math_.dot_rows(queries.delta, d_out, out);
     for (int32_t query = 0; query < queries.count; ++query) {
       const int64_t index = int64_t{queries.row + query} * heads_.queries + head;
       queries.lse[query] = attention_.lse[index];
+      // In double, since most of delta cancels against dP when a query has few keys.
+      const float* row = &out.at(query, 0);
+      queries.delta[query] =
+          static_cast<float>(std::transform_reduce(row, row + out.columns, &d_out.at(query, 0), 0.0,
+                                                   std::plus{}, std::multiplies<double>{}));
       if (attention_.sinks == nullptr) continue;
       const float sink = attention_.sinks[head] * kLog2E;
       gradients_.sinks[index] = -std::exp2(sink - queries.lse[query]) * queries.delta[query];

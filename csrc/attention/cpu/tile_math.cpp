@@ -86,11 +86,13 @@ struct Product {
       left += a.column_stride;
       right += b.row_stride;
     }
+    float* const corner = row_of(c, row) + column;
+    const int64_t stride = c.row_stride;  // read once: a store might alias it
 #pragma GCC unroll 8
     for (int32_t r = 0; r < kRows; ++r) {
 #pragma GCC unroll 8
       for (int32_t v = 0; v < kVectors; ++v) {
-        float* target = row_of(c, row + r) + column + int64_t{v} * kLanes;
+        float* target = corner + r * stride + int64_t{v} * kLanes;
         store(target, kAdd ? sums[r][v] * scale + load(target) : sums[r][v] * scale);
       }
     }
@@ -113,37 +115,22 @@ struct Product {
   }
 };
 
-// Longer sums are taken in stretches, since rounding errors grow with a running sum.
-constexpr int32_t kStretch = 64;
-
-int32_t stretch_end(int32_t begin, int32_t end) {
-  return begin + kStretch < end ? begin + kStretch : end;
+void multiply_add(const Matrix& c, const Matrix& a, const Matrix& b, float scale) {
+  Product<true>{c, a, b, scale}.panels<kBlockVectors>(0);
 }
 
-template <bool kAdd>
+// Sums in stretches, since rounding errors grow with a running sum, and the softmax magnifies them.
 void multiply(const Matrix& c, const Matrix& a, const Matrix& b, float scale) {
+  constexpr int32_t kStretch = 32;
   for (int32_t begin = 0; begin < a.columns; begin += kStretch) {
-    const int32_t steps = stretch_end(begin, a.columns) - begin;
+    const int32_t steps = a.columns - begin < kStretch ? a.columns - begin : kStretch;
     const Matrix left{a.data + begin * a.column_stride, a.rows, steps, a.row_stride,
                       a.column_stride};
     const Matrix right{row_of(b, begin), steps, b.columns, b.row_stride, 1};
-    if (kAdd || begin > 0) {
-      Product<true>{c, left, right, scale}.panels<kBlockVectors>(0);
-    } else {
+    if (begin == 0) {
       Product<false>{c, left, right, scale}.panels<kBlockVectors>(0);
-    }
-  }
-}
-
-void dot_rows(float* sums, const Matrix& a, const Matrix& b) {
-  for (int32_t row = 0; row < a.rows; ++row) {
-    sums[row] = 0;
-    for (int32_t begin = 0; begin < a.columns; begin += kStretch) {
-      Vector sum{};  // a vector, so that the compiler fuses the operations as it does in a product
-      for (int32_t column = begin; column < stretch_end(begin, a.columns); ++column) {
-        sum += row_of(a, row)[column] * splat(row_of(b, row)[column]);
-      }
-      sums[row] += sum[0];
+    } else {
+      multiply_add(c, left, right, scale);
     }
   }
 }
@@ -196,7 +183,8 @@ void differentiate_softmax(const Matrix& logits, const Matrix& gradient,
     for (int32_t key = 0; key < keys; key += kLanes) {
       const Vector logit = load(x + key);
       const Vector probability = exp2(logit - lse);
-      Vector d_logit = probability * (load(dx + key) - delta);
+      // Where one key has all the weight, dP and delta differ by nothing but rounding.
+      Vector d_logit = probability == 1.0F ? Vector{} : probability * (load(dx + key) - delta);
       if (cap > 0) {
         const Vector t = logit * inverse_cap;
         d_logit *= max(1.0F - t * t, Vector{});  // tanh's slope; 0 at a masked logit, not -inf
@@ -212,9 +200,8 @@ void differentiate_softmax(const Matrix& logits, const Matrix& gradient,
 const TileMath TREEFOLD_TILE_MATH = {
     .load = load_rows,
     .store = store_rows,
-    .multiply = multiply<false>,
-    .multiply_add = multiply<true>,
-    .dot_rows = dot_rows,
+    .multiply = multiply,
+    .multiply_add = multiply_add,
     .cap = cap_logits,
     .advance_softmax = advance_softmax,
     .differentiate_softmax = differentiate_softmax,

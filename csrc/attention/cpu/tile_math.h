@@ -59,9 +59,6 @@ struct TileMath {
   void (*multiply)(const Matrix& c, const Matrix& a, const Matrix& b, float scale);
   void (*multiply_add)(const Matrix& c, const Matrix& a, const Matrix& b, float scale);
 
-  // sums[row] = a[row] . b[row], adding in the order in which `multiply` does.
-  void (*dot_rows)(float* sums, const Matrix& a, const Matrix& b);
-
   // logits = cap * tanh(logits / cap).
   void (*cap)(const Matrix& logits, float cap);
 

@@ -12,6 +12,20 @@ MAX_HEAD_SIZE = 256
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-30, 1e30
 
 
+def check_table(table: Tensor) -> None:
+    if not (table.dtype == torch.int32 and table.is_cpu and table.ndim == 1):
+        raise TypeError("table: must be a flat int32 CPU tensor")
+    if table.stride(0) != 1:
+        raise ValueError("table: must be contiguous")
+
+
+def check_devices(q: Tensor, **others: Tensor | None) -> None:
+    device = q.device
+    for name, tensor in others.items():
+        if tensor is not None and tensor.device != device:
+            raise ValueError(f"{name}: is on {tensor.device}, but q is on {device}")
+
+
 def check_queries(q: Tensor) -> None:
     if q.dtype not in DTYPES:
         raise TypeError(f"q: must be float32, bfloat16 or float16, not {q.dtype}")
@@ -26,7 +40,7 @@ def check_queries(q: Tensor) -> None:
 def check_keys_values(q: Tensor, k: Tensor, v: Tensor, names: tuple[str, str] = ("k", "v")) -> None:
     k_name, v_name = names
     for name, tensor in (k_name, k), (v_name, v):
-        _check_kind(name, tensor, q.dtype, q.device)
+        _check_dtype(name, tensor, q.dtype)
         _check_axes(name, tensor)
     (tokens, heads, size), (k_tokens, k_heads, k_size) = q.shape, k.shape
     v_tokens, v_heads, v_size = v.shape
@@ -53,7 +67,7 @@ def check_tokens(q: Tensor, forest: _core.Forest) -> None:
 
 def check_context(name: str, context: Tensor | None, tokens: int, like: Tensor) -> None:
     if context is not None:
-        check_exactly(name, context, (tokens, *like.shape[1:]), like.dtype, like.device)
+        check_exactly(name, context, (tokens, *like.shape[1:]), like.dtype)
         _check_axes(name, context)
     elif tokens > 0:
         raise ValueError(f"{name}: is missing, but the forest has a context of {tokens} tokens")
@@ -62,7 +76,7 @@ def check_context(name: str, context: Tensor | None, tokens: int, like: Tensor) 
 def check_sinks(sinks: Tensor, q: Tensor) -> None:
     if not sinks.is_floating_point():
         raise TypeError(f"sinks: must be floating point, not {sinks.dtype}")
-    check_exactly("sinks", sinks, (q.shape[1],), sinks.dtype, q.device)
+    check_exactly("sinks", sinks, (q.shape[1],), sinks.dtype)
 
 
 def check_factor(name: str, value: float | None) -> None:
@@ -78,19 +92,15 @@ def check_window(window: int | None) -> None:
         raise ValueError(f"window: must be at least 1, or None for no window, not {window}")
 
 
-def check_exactly(
-    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> None:
-    _check_kind(name, tensor, dtype, device)
+def check_exactly(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    _check_dtype(name, tensor, dtype)
     if tensor.shape != shape:
         raise ValueError(f"{name}: must have shape {list(shape)}, not {list(tensor.shape)}")
 
 
-def _check_kind(name: str, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+def _check_dtype(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
     if tensor.dtype != dtype:
         raise TypeError(f"{name}: must be {dtype} to go with q, not {tensor.dtype}")
-    if tensor.device != device:
-        raise ValueError(f"{name}: is on {tensor.device}, but q is on {device}")
 
 
 def _check_axes(name: str, tensor: Tensor) -> None:

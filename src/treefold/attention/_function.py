@@ -4,8 +4,9 @@ from numbers import Integral, Real
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from treefold.attention import _ops
+from treefold.attention import _checks, _ops
 from treefold.forest import Forest
 
 _INT64_MAX = 2**63 - 1
@@ -48,19 +49,21 @@ def attention(
         check_tensor("sinks", sinks)
     if window is not None:
         window = min(as_int("window", window), _INT64_MAX)
+        _checks.check_window(window)
     if not isinstance(deterministic, bool):
         raise TypeError(f"deterministic: must be True or False, not {deterministic!r}")
     scale, softcap = as_float("scale", scale), as_float("softcap", softcap)
-    out: Tensor
-    out, _ = _ops.forward(
+    return _ops.attend(
         q, k, v, None, None, sinks, forest._table, scale, window, softcap, deterministic
     )
-    return out
 
 
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name}: must be a tensor, not {type(value).__name__}")
+    # PyTorch would let a custom op drop the tangent without a word.
+    if unpack_dual(value).tangent is not None:
+        raise NotImplementedError(f"{name}: treefold's attention has no forward-mode derivative")
 
 
 def autocast(name: str, tensor: Tensor) -> Tensor:

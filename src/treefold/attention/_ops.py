@@ -79,7 +79,8 @@ def backward(
         deterministic,
         (out, lse),
     )
-    _checks.check_exactly("d_out", d_out, out.shape, q.dtype, q.device)
+    _checks.check_devices(q, d_out=d_out, out=out, lse=lse)
+    _checks.check_exactly("d_out", d_out, out.shape, q.dtype)
     dq, dk, dv, d_context_k, d_context_v = _allocate_gradients(q, k, v, context_k, context_v)
     shares = None if sinks is None else torch.empty_like(call.lse)
     if q.shape[0] > 0:
@@ -99,6 +100,21 @@ def _back_end(device: torch.device) -> ModuleType:
     return import_module(f"treefold.attention._{device.type}")
 
 
+def _check_placement(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    context_k: Tensor | None,
+    context_v: Tensor | None,
+    sinks: Tensor | None,
+    table: Tensor,
+    *_options: Any,
+) -> None:
+    """Tracing checks this too: one tensor on the meta device sends a real call there."""
+    _checks.check_table(table)
+    _checks.check_devices(q, k=k, v=v, context_k=context_k, context_v=context_v, sinks=sinks)
+
+
 def _checked_call(
     q: Tensor,
     k: Tensor,
@@ -113,6 +129,7 @@ def _checked_call(
     deterministic: bool,
     results: tuple[Tensor, Tensor] | None = None,
 ) -> Call:
+    _check_placement(q, k, v, context_k, context_v, sinks, table)
     planned = _plans.look_up(table)
     forest = planned.forest
     _checks.check_queries(q)
@@ -131,8 +148,8 @@ def _checked_call(
     else:
         out, lse = results
         tokens, heads, _ = q.shape
-        _checks.check_exactly("out", out, (tokens, heads, v.shape[2]), q.dtype, q.device)
-        _checks.check_exactly("lse", lse, (tokens, heads), torch.float32, q.device)
+        _checks.check_exactly("out", out, (tokens, heads, v.shape[2]), q.dtype)
+        _checks.check_exactly("lse", lse, (tokens, heads), torch.float32)
         out, lse = _aligned(out.contiguous()), lse.contiguous()
     if forest.context == 0:
         context_k = context_v = None
@@ -187,13 +204,16 @@ def _given(*tensors: Tensor | None) -> list[Tensor]:
 
 
 @forward.register_fake
-def _trace_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _trace_forward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    _check_placement(q, k, v, *others)
     return _allocate_results(q, v)
 
 
 @backward.register_fake
 def _trace_backward(d_out: Tensor, out: Tensor, lse: Tensor, *inputs: Any) -> list[Tensor]:
     q, k, v, context_k, context_v, sinks, *_ = inputs
+    _check_placement(*inputs)
+    _checks.check_devices(q, d_out=d_out, out=out, lse=lse)
     d_sinks = None if sinks is None else sinks.new_empty(sinks.shape)
     return _given(*_allocate_gradients(q, k, v, context_k, context_v), d_sinks)
 
@@ -225,3 +245,20 @@ def _refuse_second_derivative(ctx: Any, *_: Any) -> NoReturn:
 
 forward.register_autograd(_differentiate, setup_context=_save)
 backward.register_autograd(_refuse_second_derivative)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        output: tuple[Tensor, Tensor] = forward(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_differentiate)
+
+
+def attend(*inputs: Any) -> Tensor:
+    """The output of `forward`, in half the time that PyTorch's generated autograd wrapper takes."""
+    eager = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    out: Tensor = (_Eager.apply if eager else forward)(*inputs)[0]
+    return out

@@ -23,10 +23,7 @@ _planned: WeakKeyDictionary[torch.UntypedStorage, Planned] = WeakKeyDictionary()
 
 
 def look_up(table: Tensor) -> Planned:
-    if not (table.dtype == torch.int32 and table.is_cpu and table.ndim == 1):
-        raise TypeError("table: must be a flat int32 CPU tensor")
-    if not table.is_contiguous():
-        raise ValueError("table: must be contiguous")
+    """`table` must have passed `check_table`."""
     # Comparing a few bytes a run is cheap, and catches every way of rewriting a storage.
     content = ctypes.string_at(table.data_ptr(), table.nbytes)
     storage = table.untyped_storage()
