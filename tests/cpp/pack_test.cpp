@@ -103,7 +103,7 @@ Batch random_batch(Random& random, int32_t longest_tail) {
       sequence.resize(random.between(0, static_cast<int32_t>(sequence.size())));
     }
     for (int32_t tail = random.between(0, longest_tail); tail > 0; --tail) {
-      sequence.push_back(int64_t{random.between(0, last_id)} << 32);
+      sequence.push_back(random.between(0, last_id) * (int64_t{1} << 32));
     }
     batch.insert(batch.begin() + random.between(0, static_cast<int32_t>(batch.size())), sequence);
   }
@@ -127,7 +127,7 @@ TEST(Packing, AgreesWithATrieOnEdgeCases) {
 
 TEST(Packing, AgreesWithATrieOnAWideFork) {
   Batch batch;
-  for (int64_t child = 0; child < 200'000; ++child) batch.push_back({5, (child % 100'000) << 20});
+  for (int64_t child = 0; child < 200'000; ++child) batch.push_back({5, child % 100'000 * 65'536});
   check_against_trie(batch);
 }
 
