@@ -1,0 +1,92 @@
+// What a family of GPU kernels provides, and what it is given. Plain C++: no CUDA header.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/attention.h"
+#include "forest/backward_plan.h"
+#include "forest/forward_plan.h"
+
+struct CUstream_st;
+
+namespace treefold::gpu {
+
+using Stream = CUstream_st*;
+
+// A query tile's rows are its tokens times a pack of query heads that share one key/value head:
+// row r is head r % pack of token r / pack. Shorter tiles in tokens waste less at a run's ends.
+struct Rows {
+  int32_t tokens;   // context included
+  int32_t context;  // tokens without queries
+  int32_t pack_log2;
+  int32_t packs_per_key_head;
+
+  [[nodiscard]] TREEFOLD_HOST_DEVICE int32_t queries() const { return tokens - context; }
+  [[nodiscard]] TREEFOLD_HOST_DEVICE int32_t pack() const { return 1 << pack_log2; }
+  [[nodiscard]] TREEFOLD_HOST_DEVICE int32_t token(int32_t row) const { return row >> pack_log2; }
+  [[nodiscard]] TREEFOLD_HOST_DEVICE int32_t head(int32_t pack_index, int32_t row) const {
+    return (pack_index << pack_log2) + (row & (pack() - 1));
+  }
+};
+
+// Turns q.k into a base-2 logit.
+struct Logits {
+  float unit;       // scale * log2(e)
+  float cap;        // softcap * log2(e), or 0
+  float cap_input;  // scale / softcap
+};
+
+struct ForwardArguments {
+  Attention attention;
+  Rows rows;
+  Logits logits;
+  int32_t tile_count;
+  const QueryTile* tiles;
+  const KeyRange* ranges;
+  const int32_t* first_key;
+  const int32_t* end;
+  const int32_t* context_end;  // `end`, but 0 past the context, for its last tile's overhang
+  int32_t* next_work;          // zeroed
+};
+
+// What the backward pass needs to know of a query tile's rows, laid out for one bulk copy.
+template <int kRows>
+struct RowStatistics {
+  float lse[kRows];
+  float delta[kRows];  // dO . O
+  int32_t first_key[kRows];
+};
+
+struct BackwardArguments {
+  Attention attention;
+  Gradients gradients;
+  Rows rows;
+  Logits logits;
+  int32_t task_count;
+  int32_t tile_count;
+  const KeyTask* tasks;
+  const Turn* turns;  // null unless deterministic
+  const int32_t* first_key;
+  const int32_t* end;
+  void* statistics;      // RowStatistics [packs, tiles]
+  float* dq_sums;        // [packs, tiles], each in the order of the accumulators' registers
+  float* partial_sums;   // [partial sums, key heads], likewise, dK then dV
+  int32_t* parts_done;   // [partial sums, key heads, kCountersPerTile], zeroed
+  int32_t* turns_taken;  // [packs, tiles, kCountersPerTile], zeroed
+};
+
+// Each warp owns a slice of a sum and counts for itself, so that no block-wide barrier is needed.
+inline constexpr int32_t kCountersPerTile = 8;
+
+template <class Arguments>
+struct Kernel {
+  int32_t query_rows;
+  int32_t keys;
+  int32_t width;  // floats in a row of dq_sums, dK or dV
+  void (*launch)(const Arguments&, Stream);
+};
+
+using ForwardKernel = Kernel<ForwardArguments>;
+using BackwardKernel = Kernel<BackwardArguments>;
+
+}  // namespace treefold::gpu

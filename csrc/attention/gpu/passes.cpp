@@ -1,0 +1,155 @@
+#include "attention/gpu/passes.h"
+
+#include <algorithm>
+#include <bit>
+#include <numbers>
+
+#include "attention/gpu/runtime.h"
+
+namespace treefold::gpu {
+namespace {
+
+constexpr size_t kAlignment = 256;
+
+// Every kernel's query rows are a multiple of this.
+constexpr int32_t kMaxPackLog2 = 3;
+
+// A small batch is cut finer, to give every multiprocessor a few tasks, but not below the size at
+// which starting a task costs as much as its work.
+constexpr int32_t kTasksPerMultiprocessor = 3;
+constexpr int32_t kMinTaskRows = 2048;
+
+template <class T>
+T* at(std::byte* base, size_t offset) {
+  return reinterpret_cast<T*>(base + offset);
+}
+
+Rows pack_rows(const Forest& forest, Heads heads) {
+  const int32_t group = heads.queries / heads.keys;
+  const int32_t pack_log2 = std::min(std::countr_zero(static_cast<uint32_t>(group)), kMaxPackLog2);
+  return {forest.tokens(), forest.context(), pack_log2, group >> pack_log2};
+}
+
+Logits base_two(const Attention& attention) {
+  constexpr float kLog2E = std::numbers::log2e_v<float>;
+  return {attention.scale * kLog2E, attention.softcap * kLog2E,
+          attention.softcap > 0 ? attention.scale / attention.softcap : 0};
+}
+
+double visible_pairs(const Forest& forest, int32_t window) {
+  double pairs = 0;
+  for (const Run& run : forest.runs()) {
+    if (run.begin < forest.context()) continue;
+    const double length = run.end - run.begin;
+    const double mean_keys = run.position + (length + 1) / 2;
+    pairs += length * (window == kNoWindow ? mean_keys : std::min<double>(mean_keys, window));
+  }
+  return pairs;
+}
+
+}  // namespace
+
+size_t Arena::reserve(size_t bytes) {
+  const size_t offset = bytes_;
+  bytes_ += (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  return offset;
+}
+
+Pass::Pass(const Forest& forest, Heads heads) : rows_(pack_rows(forest, heads)) {}
+
+template <class T>
+size_t Pass::add_table(const std::vector<T>& table) {
+  const auto bytes = std::as_bytes(std::span(table));
+  const size_t offset = table_offsets_.reserve(bytes.size());
+  tables_.resize(table_offsets_.bytes());
+  std::ranges::copy(bytes, tables_.data() + offset);
+  return offset;
+}
+
+ForwardPass::ForwardPass(ForwardKernel kernel, const Forest& forest, Heads heads, int32_t window)
+    : Pass(forest, heads), kernel_(kernel) {
+  const Mask mask(forest, window);
+  const ForwardPlan plan(forest, mask, {rows_.token(kernel.query_rows), kernel.keys});
+  std::vector<int32_t> context_end(forest.context() + Mask::kMaskPadding, 0);
+  std::copy_n(mask.end.begin(), forest.context(), context_end.begin());
+
+  tile_count_ = static_cast<int32_t>(plan.tiles.size());
+  tiles_ = add_table(plan.tiles);
+  ranges_ = add_table(plan.ranges);
+  first_key_ = add_table(mask.first_key);
+  end_ = add_table(mask.end);
+  context_end_ = add_table(context_end);
+  scratch_.reserve(sizeof(int32_t));
+}
+
+void ForwardPass::run(const Attention& attention, std::byte* tables, std::byte* scratch,
+                      Stream stream) const {
+  if (tile_count_ == 0) return;
+  check(cudaMemsetAsync(scratch, 0, sizeof(int32_t), stream));
+  kernel_.launch({.attention = attention,
+                  .rows = rows_,
+                  .logits = base_two(attention),
+                  .tile_count = tile_count_,
+                  .tiles = at<QueryTile>(tables, tiles_),
+                  .ranges = at<KeyRange>(tables, ranges_),
+                  .first_key = at<int32_t>(tables, first_key_),
+                  .end = at<int32_t>(tables, end_),
+                  .context_end = at<int32_t>(tables, context_end_),
+                  .next_work = at<int32_t>(scratch, 0)},
+                 stream);
+}
+
+BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, Heads heads, int32_t window,
+                           bool deterministic, int32_t task_rows)
+    : Pass(forest, heads), kernel_(kernel), deterministic_(deterministic) {
+  const double rows_per_task = visible_pairs(forest, window) * heads.queries / kernel.keys /
+                               (kTasksPerMultiprocessor * multiprocessors());
+  if (rows_per_task < task_rows) {
+    task_rows = std::max(static_cast<int32_t>(rows_per_task), kMinTaskRows);
+  }
+  const int32_t max_task_tiles =
+      std::max(task_rows / (kernel.query_rows * rows_.packs_per_key_head), 1);
+  const int32_t tile_tokens = rows_.token(kernel.query_rows);
+  const Mask mask(forest, window);
+  const BackwardPlan plan(forest, mask, {tile_tokens, kernel.keys}, max_task_tiles, deterministic);
+
+  task_count_ = static_cast<int32_t>(plan.tasks.size());
+  tile_count_ = (forest.queries() + tile_tokens - 1) / tile_tokens;
+  tasks_ = add_table(plan.tasks);
+  turns_ = add_table(plan.turns);
+  first_key_ = add_table(mask.first_key);
+  end_ = add_table(mask.end);
+
+  const size_t tiles = static_cast<size_t>(tile_count_) * (heads.queries >> rows_.pack_log2);
+  const size_t sums = static_cast<size_t>(plan.partial_sums) * heads.keys;
+  parts_done_ = scratch_.reserve(sums * kCountersPerTile * sizeof(int32_t));
+  turns_taken_ = scratch_.reserve(deterministic ? tiles * kCountersPerTile * sizeof(int32_t) : 0);
+  counter_bytes_ = scratch_.bytes();
+  statistics_ = scratch_.reserve(tiles * kernel.query_rows * sizeof(RowStatistics<1>));
+  dq_sums_ = scratch_.reserve(tiles * kernel.query_rows * kernel.width * sizeof(float));
+  partial_sums_ = scratch_.reserve(sums * 2 * kernel.keys * kernel.width * sizeof(float));
+}
+
+void BackwardPass::run(const Attention& attention, const Gradients& gradients, std::byte* tables,
+                       std::byte* scratch, Stream stream) const {
+  if (task_count_ == 0) return;
+  if (counter_bytes_ > 0) check(cudaMemsetAsync(scratch, 0, counter_bytes_, stream));
+  kernel_.launch({.attention = attention,
+                  .gradients = gradients,
+                  .rows = rows_,
+                  .logits = base_two(attention),
+                  .task_count = task_count_,
+                  .tile_count = tile_count_,
+                  .tasks = at<KeyTask>(tables, tasks_),
+                  .turns = deterministic_ ? at<Turn>(tables, turns_) : nullptr,
+                  .first_key = at<int32_t>(tables, first_key_),
+                  .end = at<int32_t>(tables, end_),
+                  .statistics = scratch + statistics_,
+                  .dq_sums = at<float>(scratch, dq_sums_),
+                  .partial_sums = at<float>(scratch, partial_sums_),
+                  .parts_done = at<int32_t>(scratch, parts_done_),
+                  .turns_taken = at<int32_t>(scratch, turns_taken_)},
+                 stream);
+}
+
+}  // namespace treefold::gpu

@@ -1,0 +1,75 @@
+// A forest planned for one GPU kernel. Made once a batch; every layer reuses it.
+//
+// The caller owns all device memory: it uploads `tables()` once, and lends scratch to each run.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "attention/gpu/kernel.h"
+
+namespace treefold::gpu {
+
+// Hands out aligned offsets into one allocation.
+class Arena {
+ public:
+  size_t reserve(size_t bytes);
+  [[nodiscard]] size_t bytes() const { return bytes_; }
+
+ private:
+  size_t bytes_ = 0;
+};
+
+class Pass {
+ public:
+  [[nodiscard]] std::span<const std::byte> tables() const { return tables_; }
+  [[nodiscard]] size_t scratch_bytes() const { return scratch_.bytes(); }
+
+ protected:
+  Pass(const Forest& forest, Heads heads);
+
+  // Returns the table's offset.
+  template <class T>
+  size_t add_table(const std::vector<T>& table);
+
+  Rows rows_;
+  Arena scratch_;
+
+ private:
+  Arena table_offsets_;
+  std::vector<std::byte> tables_;
+};
+
+class ForwardPass : public Pass {
+ public:
+  ForwardPass(ForwardKernel kernel, const Forest& forest, Heads heads, int32_t window);
+
+  void run(const Attention& attention, std::byte* tables, std::byte* scratch, Stream stream) const;
+
+ private:
+  ForwardKernel kernel_;
+  int32_t tile_count_;
+  size_t tiles_, ranges_, first_key_, end_, context_end_;
+};
+
+// Tasks in flight share the Q, dO and dQ of about this many query rows, which must stay in L2.
+inline constexpr int32_t kTaskRows = 16384;
+
+class BackwardPass : public Pass {
+ public:
+  BackwardPass(BackwardKernel kernel, const Forest& forest, Heads heads, int32_t window,
+               bool deterministic, int32_t task_rows = kTaskRows);
+
+  void run(const Attention& attention, const Gradients& gradients, std::byte* tables,
+           std::byte* scratch, Stream stream) const;
+
+ private:
+  BackwardKernel kernel_;
+  bool deterministic_;
+  int32_t task_count_, tile_count_;
+  size_t tasks_, turns_, first_key_, end_;
+  size_t parts_done_, turns_taken_, counter_bytes_, statistics_, dq_sums_, partial_sums_;
+};
+
+}  // namespace treefold::gpu

@@ -1,0 +1,292 @@
+// The forward pass on Hopper: one persistent block a multiprocessor.
+//
+// One thread, the loader, draws query tiles from a counter, walks their key tiles and streams Q, K
+// and V through rings in shared memory. Each other warpgroup attends for 64 of the tile's rows, and
+// learns all that it needs of the forest from notes that travel with the tiles.
+#pragma once
+
+#include <algorithm>
+
+#include "attention/gpu/runtime.h"
+#include "attention/gpu/softmax.cuh"
+#include "attention/sm90/product.cuh"
+
+namespace treefold::sm90 {
+
+struct ForwardMaps {
+  CUtensorMap q;
+  KeyValueMaps kv;
+};
+
+template <class Config>
+struct Forward {
+  using T = typename Config::Element;
+  static constexpr int kSize = Config::kHeadSize;
+  static constexpr int kKeys = Config::kKeys;
+  static constexpr int kGroups = Config::kGroups;
+  static constexpr int kRows = kGroups * kGroupRows;
+  static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
+  static constexpr int kStages = Config::kStages;
+  static constexpr int kQueryStages = Config::kQueryStages;
+
+  struct alignas(8) QueryNote {
+    int32_t begin;  // kNone when the work has run out
+    int32_t pack;
+  };
+
+  struct alignas(8) KeyNote {
+    int32_t begin;
+    int32_t flags;
+  };
+  static constexpr int32_t kMasked = 1;
+  static constexpr int32_t kLast = 2;
+
+  // A bulk copy starts at a multiple of 16 bytes, up to three keys before the tile.
+  struct alignas(16) KeyEnds {
+    int32_t values[kKeys + 4];
+  };
+
+  struct Shared {
+    Tile<kRows, kSize> q[kQueryStages];
+    Tile<kKeys, kSize> k[kStages];
+    Tile<kKeys, kSize> v[kStages];
+    KeyEnds key_ends[kStages];
+    QueryNote query_notes[kQueryStages];
+    KeyNote key_notes[kStages];
+    Ring<kQueryStages> q_ring;
+    Ring<kStages> k_ring;
+    Ring<kStages> v_ring;
+  };
+
+  const ForwardArguments& arguments;
+  const ForwardMaps& maps;
+  Shared& shared;
+
+  TREEFOLD_DEVICE void load_keys(Slot<kStages> slot, KeyNote note, int head) const {
+    const int context = arguments.rows.context;
+    const bool in_context = note.begin < context;
+    const bool masked = note.flags & kMasked;
+    Barrier& full = shared.k_ring.wait_empty(slot);
+    shared.key_notes[slot.stage] = note;
+#ifdef ABLATE_LOADS
+    if (!masked && note.begin > 512) return full.arrive();
+#endif
+    full.arrive_expecting(sizeof(shared.k[0]) + (masked ? sizeof(KeyEnds) : 0));
+    shared.k[slot.stage].load(in_context ? maps.kv.context_k : maps.kv.k,
+                              in_context ? note.begin : note.begin - context, head, full);
+    if (masked) {
+      const int32_t* ends = in_context ? arguments.context_end : arguments.end;
+      load_bytes(shared.key_ends[slot.stage], ends + (note.begin & ~3), full);
+    }
+  }
+
+  TREEFOLD_DEVICE void load_values(Slot<kStages> slot, int begin, int head) const {
+    const int context = arguments.rows.context;
+    Barrier& full = shared.v_ring.wait_empty(slot);
+#ifdef ABLATE_LOADS
+    if (begin > 512) return full.arrive();
+#endif
+    full.arrive_expecting(sizeof(shared.v[0]));
+    shared.v[slot.stage].load(begin < context ? maps.kv.context_v : maps.kv.v,
+                              begin < context ? begin : begin - context, head, full);
+  }
+
+  // Work is numbered by key head, then tile, then pack, so that blocks share keys in L2.
+  TREEFOLD_DEVICE void load() const {
+    const Rows& rows = arguments.rows;
+    const uint32_t packs = rows.packs_per_key_head;
+    const uint32_t per_head = arguments.tile_count * packs;
+    Slot<kQueryStages> q_slot;
+    Slot<kStages> k_slot;
+    for (uint32_t work = blockIdx.x; work < per_head * arguments.attention.heads.keys;
+         work = gridDim.x + atomicAdd(arguments.next_work, 1)) {
+      const int head = work / per_head;
+      const int pack = head * packs + work % packs;
+      const QueryTile tile = arguments.tiles[work % per_head / packs];
+      KeyWalk walk(tile, arguments.ranges, kKeys);
+
+      Barrier& q_full = shared.q_ring.wait_empty(q_slot);
+      shared.query_notes[q_slot.stage] = {tile.begin, pack};
+      q_full.arrive_expecting(sizeof(shared.q[0]));
+      shared.q[q_slot.stage].load(maps.q, tile.begin - rows.context, rows.head(pack, 0), q_full);
+      q_slot.advance();
+
+      // K runs one tile ahead of V, as the products do.
+      Slot<kStages> v_slot = k_slot;
+      int v_begin = kNone;
+      for (bool more = true; more;) {
+        KeyNote note{walk.key_begin(), walk.masked() ? kMasked : 0};
+        more = walk.advance();
+        if (!more) note.flags |= kLast;
+        load_keys(k_slot, note, head);
+        if (v_begin != kNone) load_values(v_slot, v_begin, head);
+        v_slot = k_slot;
+        v_begin = note.begin;
+        k_slot.advance();
+      }
+      load_values(v_slot, v_begin, head);
+    }
+    Barrier& q_full = shared.q_ring.wait_empty(q_slot);
+    shared.query_notes[q_slot.stage] = {kNone, 0};
+    q_full.arrive();
+  }
+
+  TREEFOLD_DEVICE void attend(int warp) const {
+    const int group = warp / kGroupWarps;
+    const int warp_row = warp * kWarpRows;
+    const Baton<kGroups> baton(group);
+    Slot<kStages> k_slot;
+    for (Slot<kQueryStages> q_slot;; q_slot.advance()) {
+      shared.q_ring.wait_full(q_slot);
+      const QueryNote tile = shared.query_notes[q_slot.stage];
+      if (uniform(tile.begin) == kNone) return;
+
+      Fragment<kSize> out;
+      out.clear();
+      Operand<T, kKeys> weights;
+      Operand<T, kSize> q;
+      SoftmaxState state;
+      Slot<kStages> v_slot;
+      bool last;
+      if constexpr (Config::kQInRegisters) {
+        shared.q[q_slot.stage].read(q, warp_row);
+        pin(q);
+        shared.q_ring.release(q_slot);
+      }
+
+      const auto start_scores = [&](Fragment<kKeys>& scores) {
+        if constexpr (Config::kQInRegisters) {
+          start_product<T, kSize>(scores, RegisterOperand{q.pairs},
+                                  along_columns(shared.k[k_slot.stage]));
+        } else {
+          start_product<T, kSize>(scores, along_columns(shared.q[q_slot.stage], group * kGroupRows),
+                                  along_columns(shared.k[k_slot.stage]));
+        }
+      };
+      const auto start_values = [&] {
+        start_adding_product(out, weights, along_rows(shared.v[v_slot.stage]));
+      };
+      const auto load_queries = [&] {
+        QueryPair queries;
+        for (int half = 0; half < 2; ++half) {
+          queries.token[half] = tile.begin + arguments.rows.token(warp_row + fragment_row(half));
+          queries.first_key[half] = __ldg(arguments.first_key + queries.token[half]);
+        }
+        return queries;
+      };
+      const auto softmax = [&](Fragment<kKeys>& scores, KeyNote keys) {
+        const int flags = uniform(keys.flags);
+        const float unit =
+            cap_and_mask(scores, arguments.logits, flags & kMasked, load_queries, keys.begin,
+                         shared.key_ends[k_slot.stage].values + (keys.begin & 3));
+        shared.k_ring.release(k_slot);
+        last = flags & kLast;
+        state.add(scores, unit);
+        // Waiting here also ends the basic block, or ptxas would await P V before the softmax.
+        pin(scores);
+        shared.v_ring.wait_full(k_slot);
+      };
+      const auto next_keys = [&](const Fragment<kKeys>& scores) {
+        weights.round_from(scores);
+        v_slot = k_slot;
+        k_slot.advance();
+      };
+
+      if constexpr (Config::kOverlap) {
+        {
+          Fragment<kKeys> scores;
+          shared.k_ring.wait_full(k_slot);
+          const KeyNote keys = shared.key_notes[k_slot.stage];
+          start_scores(scores);
+          wait_products<0>(scores);
+          softmax(scores, keys);
+          next_keys(scores);
+        }
+        // The softmax of one key tile runs beside the product with the values of the one before.
+        while (!last) {
+          Fragment<kKeys> scores;
+          shared.k_ring.wait_full(k_slot);
+          const KeyNote keys = shared.key_notes[k_slot.stage];
+          if constexpr (Config::kBaton) baton.take();
+          start_scores(scores);
+          start_values();
+          if constexpr (Config::kBaton) baton.pass();
+          wait_products<1>(scores);
+          softmax(scores, keys);
+          wait_products<0>(out, weights, scores);
+          shared.v_ring.release(v_slot);
+          next_keys(scores);
+          state.rescale<Config::kLazy>(out);
+        }
+        if constexpr (!Config::kQInRegisters) shared.q_ring.release(q_slot);
+        start_values();
+        wait_products<0>(out, weights);
+        shared.v_ring.release(v_slot);
+      } else {
+        do {
+          Fragment<kKeys> scores;
+          shared.k_ring.wait_full(k_slot);
+          const KeyNote keys = shared.key_notes[k_slot.stage];
+          if constexpr (Config::kBaton) baton.take();
+          start_scores(scores);
+          if constexpr (Config::kBaton) baton.pass();
+          wait_products<0>(scores);
+          softmax(scores, keys);
+          next_keys(scores);
+          state.rescale<Config::kLazy>(out);
+          start_values();
+          wait_products<0>(out, weights);
+          shared.v_ring.release(v_slot);
+        } while (!last);
+        shared.q_ring.release(q_slot);
+      }
+      state.store<T>(out, arguments, tile.begin, tile.pack, warp_row);
+    }
+  }
+
+  TREEFOLD_DEVICE void run() const {
+    if (threadIdx.x == 0) {
+      shared.q_ring.init(1, kGroups * kGroupWarps);
+      shared.k_ring.init(1, kGroups * kGroupWarps);
+      shared.v_ring.init(1, kGroups * kGroupWarps);
+      fence_shared_writes();
+    }
+    __syncthreads();
+    const int warp = warp_index();
+    if (warp < kGroupWarps) {
+      shrink_registers<kGroups == 2 ? 40 : 32>();
+      if (warp == 0 && elected()) load();
+    } else {
+      grow_registers<kGroups == 2 ? 232 : 160>();
+      attend(warp - kGroupWarps);
+    }
+  }
+};
+
+template <class Config>
+__global__ void __launch_bounds__(Forward<Config>::kThreads, 1)
+    forward(const __grid_constant__ ForwardArguments arguments,
+            const __grid_constant__ ForwardMaps maps) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  Forward<Config>{arguments, maps, *reinterpret_cast<typename Forward<Config>::Shared*>(memory)}
+      .run();
+}
+
+template <class Config>
+ForwardKernel forward_kernel() {
+  using Block = Forward<Config>;
+  static_assert(sizeof(typename Block::Shared) <= 227 * 1024);
+  const auto start = [](const ForwardArguments& arguments, Stream stream) {
+    const Attention& attention = arguments.attention;
+    const Heads& heads = attention.heads;
+    const ForwardMaps maps{
+        map_queries(attention.q, arguments.rows, heads.queries, heads.key_size, Block::kRows),
+        map_keys(attention, arguments.rows, Block::kKeys)};
+    const int64_t work = int64_t{arguments.tile_count} * heads.queries / arguments.rows.pack();
+    launch(forward<Config>, std::min<int64_t>(work, multiprocessors()), Block::kThreads,
+           sizeof(typename Block::Shared), stream, arguments, maps);
+  };
+  return {Block::kRows, Block::kKeys, Block::kSize, start};
+}
+
+}  // namespace treefold::sm90
