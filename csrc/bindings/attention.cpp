@@ -12,6 +12,7 @@
 
 #include "attention/cpu/instruction_set.h"
 #include "attention/cpu/kernel.h"
+#include "bindings/bindings.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -36,7 +37,7 @@ KeysValues to_keys_values(const Views& views) {
   return {to_tensor(views[0]), to_tensor(views[1]), to_tensor(views[2]), to_tensor(views[3])};
 }
 
-void bind_arguments(nb::module_& module) {
+void bind_arguments(const nb::module_& module) {
   nb::enum_<DType>(module, "DType")
       .value("FLOAT32", DType::kFloat32)
       .value("BFLOAT16", DType::kBFloat16)
@@ -86,9 +87,7 @@ void bind_cpu_kernels(nb::module_& module) {
       .def(
           "run",
           [](const cpu::ForwardKernel& kernel, const Attention& attention, InstructionSet set,
-             int32_t threads) {
-            kernel.run(attention, {cpu::tile_math(set), threads});
-          },
+             int32_t threads) { kernel.run(attention, {cpu::tile_math(set), threads}); },
           "attention"_a, "instruction_set"_a, "threads"_a, ReleaseGil());
 
   nb::class_<cpu::BackwardKernel>(module, "CpuBackward")
@@ -96,9 +95,8 @@ void bind_cpu_kernels(nb::module_& module) {
       .def(
           "run",
           [](const cpu::BackwardKernel& kernel, const Attention& attention,
-             const Gradients& gradients, InstructionSet set, int32_t threads) {
-            kernel.run(attention, gradients, {cpu::tile_math(set), threads});
-          },
+             const Gradients& gradients, InstructionSet set,
+             int32_t threads) { kernel.run(attention, gradients, {cpu::tile_math(set), threads}); },
           "attention"_a, "gradients"_a, "instruction_set"_a, "threads"_a, ReleaseGil());
 }
 

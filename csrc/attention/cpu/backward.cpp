@@ -145,7 +145,7 @@ class BackwardKernel::Worker {
             .turnstile = pass_.dq_turnstiles[index]};
   }
 
-  Matrix load(Buffer& buffer, const Tensor& tensor, const Queries& queries, int32_t size) {
+  Matrix load(Buffer& buffer, const Tensor& tensor, const Queries& queries, int32_t size) const {
     const Matrix matrix = buffer.matrix(queries.count, size);
     math_.load(matrix, rows_of(tensor, attention_.dtype, queries.row, queries.head));
     return matrix;

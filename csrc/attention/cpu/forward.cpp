@@ -79,11 +79,12 @@ class ForwardKernel::Worker {
   }
 
   void finish_softmax(const SoftmaxState& state, int32_t row, int32_t head) {
-    const Matrix out = rows_.matrix(state.out.columns, heads_.value_size);
+    const Matrix sums = state.out.transposed();
+    const Matrix out = rows_.matrix(sums.rows, sums.columns);
     for (int32_t query = 0; query < out.rows; ++query) {
       const float sum = state.sum[query];
       for (int32_t column = 0; column < out.columns; ++column) {
-        out.at(query, column) = state.out.at(column, query) / sum;
+        out.at(query, column) = sums.at(query, column) / sum;
       }
       attention_.lse[int64_t{row + query} * heads_.queries + head] =
           state.max[query] + std::log2(sum);

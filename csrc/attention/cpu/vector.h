@@ -6,11 +6,12 @@
 
 #include <cstdint>
 #include <cstring>
+#include <numbers>
 
 namespace treefold::cpu {
-namespace {  // NOLINT(cert-dcl59-cpp, google-build-namespaces)
+namespace {  // NOLINT(misc-anonymous-namespace-in-header)
 
-#if defined(__AVX512F__)
+#ifdef __AVX512F__
 constexpr int32_t kLanes = 16;
 constexpr int32_t kRegisters = 32;
 #elif defined(__AVX2__)
@@ -64,7 +65,7 @@ struct Exponential {
     excess = f * excess + 0.00961823761F;
     excess = f * excess + 0.0555035733F;
     excess = f * excess + 0.240226492F;
-    excess = f * excess + 0.693147182F;
+    excess = f * excess + std::numbers::ln2_v<float>;
     excess *= f;
   }
 };

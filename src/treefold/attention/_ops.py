@@ -5,6 +5,7 @@ every forest. The first `context` tokens of that forest have their keys and valu
 and `context_v`, and no queries.
 """
 
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -260,5 +261,6 @@ class _Eager(torch.autograd.Function):
 def attend(*inputs: Any) -> Tensor:
     """The output of `forward`, in half the time that PyTorch's generated autograd wrapper takes."""
     eager = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    out: Tensor = (_Eager.apply if eager else forward)(*inputs)[0]
+    run: Callable[..., tuple[Tensor, Tensor]] = _Eager.apply if eager else forward
+    out, _ = run(*inputs)
     return out
