@@ -82,7 +82,7 @@ def compare(
     rollouts: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[ROLLOUTS]", help=f"{_FILE} Default: a built-in batch.", readable=False
+            metavar="ROLLOUTS", help=f"{_FILE} Default: a built-in batch.", readable=False
         ),
     ] = None,
     model: Annotated[

@@ -76,6 +76,7 @@ def as_text(result: Comparison) -> list[RenderableType]:
         ("Advantages", result.advantages),
         ("Model", f"{model.name}: {model.type}, {weights} weights"),
         ("Device", f"{result.device}, {result.dtype}"),
+        ("Budget", f"{counted(result.max_tokens, 'token')} a micro-batch, both ways"),
         ("Unfolded", _summary(old)),
         ("Folded", _summary(new)),
     ]

@@ -1,7 +1,6 @@
 """Loading through Transformers, with its failures as one message."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,8 @@ def loading(what: str, name: str) -> Iterator[Any]:
         raise UserError(f"cannot load {what} from {name}: no such file or folder")
     import transformers  # takes seconds, and `inspect` on bytes does without it
 
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    # Its progress bars would be drawn over ours.
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         yield transformers
     except Exception as error:  # the hub, the file formats and each model have their own types
