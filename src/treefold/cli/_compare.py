@@ -10,7 +10,13 @@ from numpy.typing import NDArray
 
 from treefold.cli._advantages import advantages
 from treefold.cli._comparison import Comparison, Model, Way
-from treefold.cli._devices import check_memory, choose_device, device_name, explaining_out_of_memory
+from treefold.cli._devices import (
+    check_memory,
+    choose_device,
+    device_name,
+    explaining_out_of_memory,
+    return_freed_memory,
+)
 from treefold.cli._errors import UserError
 from treefold.cli._gaps import measure_gaps, take_gradients
 from treefold.cli._meter import metered, operators
@@ -39,6 +45,8 @@ class Settings:
 
 def compare(rollouts: list[Rollout], name: str, settings: Settings, status: Status) -> Comparison:
     device = choose_device(settings.device)
+    if device.type == "cpu":
+        return_freed_memory()
     dtype_name = settings.dtype or ("bfloat16" if device.type == "cuda" else "float32")
     dtype = getattr(torch, dtype_name)
     with status.doing("Loading the tokenizer"):

@@ -1,7 +1,9 @@
 """Where `compare` runs, and whether the work fits there."""
 
 import contextlib
+import ctypes
 import importlib.util
+import platform
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +13,9 @@ import torch
 
 from treefold.cli._errors import UserError
 from treefold.cli._terminal import counted, size
+
+_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+_MMAP_BYTES = 2**17
 
 _LESS_MEMORY = (
     "Lower --max-tokens (a sequence is never cut), take other rollouts with --skip and --limit, "
@@ -38,6 +43,16 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU, {counted(torch.get_num_threads(), 'thread')}"
+
+
+def return_freed_memory() -> None:
+    """Keeps the process as small as its tensors.
+
+    By default glibc serves tensors of up to 32 MiB from its heap, which checkpointed layers
+    fragment until it is many times their size.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _MMAP_BYTES)
 
 
 def check_memory(skeleton: Any, tokens: int, device: torch.device) -> None:
