@@ -103,6 +103,18 @@ def test_bidirectional_model_is_caught():
     assert_unfolded(build("qwen3", is_causal=False), "neither causal")
 
 
+def test_unfolded_rows_share_a_call_unless_padding_would_change_them():
+    model, (ids, mask) = build("lfm2"), pad(rollouts())
+    embedded = record_calls(model.get_input_embeddings())
+    with pytest.warns(UserWarning, match="unfolded"):
+        treefold.score(model, ids, mask)
+    assert embedded[-1] == ids.shape
+
+    model = build("qwen3")
+    model.model.norm.register_forward_hook(lambda _, args, x: x + x.mean(1, keepdim=True))
+    assert_unfolded(model, "mixes tokens")
+
+
 def test_head_size_that_attention_refuses():
     assert_unfolded(build("qwen3", head_dim=264), "treefold.attention")
 

@@ -39,7 +39,7 @@ class Mask:
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise CannotFold(
+        raise RuntimeError(
             "the attention mask is used outside treefold's attention, by the model itself or by "
             "checkpointing other than gradient_checkpointing_enable() and checkpoint_wrapper()"
         )

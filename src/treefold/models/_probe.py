@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from treefold.forest import pack
 from treefold.head._chunk import Transform
@@ -36,6 +37,7 @@ class Verdict:
     cause: str | None = None  # why the model does not fold
     transform: Transform | None = None  # None if only the model itself can make its logits
     usual_balance: bool = False
+    ignores_padding: bool = True
     idle: tuple[str, ...] = ()  # name prefixes of the towers, such as vision, that text skips
 
 
@@ -130,6 +132,8 @@ def _probe(model: Model) -> Verdict:
         result.cause = "its balancing loss is of an unknown kind; set output_router_logits=False"
     if result.cause is None and hidden is not None:
         result.cause, result.idle = _compare_folded(model, rows, hidden)
+    if result.cause is not None:
+        result.ignores_padding = _ignores_padding(model, rows)
     return result
 
 
@@ -156,18 +160,13 @@ def _run_unfolded(model: Model, rows: Tensor) -> tuple[Any, Tensor | None, Trans
     states: list[Tensor] = []
     given: list[Tensor] = []
 
-    def jitter(_: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
-        noise = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0))
-        noise[: len(noise) // 2] = 0
-        return embeddings + (embeddings * noise.to(embeddings) * _rounding(model, embeddings))
-
     def respond(_: Project, hidden: Tensor, logits: Tensor) -> Tensor:
         states.append(hidden)
         given.append(_test_logits(logits))
         return given[0].clone()
 
     with ExitStack() as stack:
-        stack.enter_context(model.embedding.register_forward_hook(jitter))
+        stack.enter_context(_jitter_second_half(model))
         if model.output_layer is not None:
             stack.enter_context(diverted(model.output_layer, respond))
         try:
@@ -179,6 +178,27 @@ def _run_unfolded(model: Model, rows: Tensor) -> tuple[Any, Tensor | None, Trans
     if not given:
         return outputs, None, None
     return outputs, states[0], _fit(given[0], outputs.logits)
+
+
+def _ignores_padding(model: Model, rows: Tensor) -> bool:
+    """Whether rows padded on the right get the logits that they get without."""
+    short = rows[:, :-2].repeat(2, 1)
+    with _jitter_second_half(model):
+        plain, jittered = model(short, torch.ones_like(short)).logits[:, -short.shape[1] :].chunk(2)
+    mask = torch.ones_like(rows)
+    mask[:, -2:] = 0
+    padded = model(rows * mask, mask).logits[:, -_LENGTH:-2]
+    return _gap(padded, plain) <= _TOLERANCE * _gap(jittered, plain)
+
+
+def _jitter_second_half(model: Model) -> RemovableHandle:
+    def jitter(_: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
+        noise = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0))
+        noise[: len(noise) // 2] = 0
+        return embeddings + embeddings * noise.to(embeddings) * _rounding(model, embeddings)
+
+    handle: RemovableHandle = model.embedding.register_forward_hook(jitter)
+    return handle
 
 
 def _rounding(model: Model, x: Tensor) -> float:

@@ -81,6 +81,8 @@ def score(
     else:
         _report(view, cause, strict)
         lay_out = _padded
+        if not verdict.ignores_padding:
+            kinds = [(length,) for length in rows.lengths]
         pieces = rows.split(_pieces.padded_pieces(rows.lengths, kinds, max_tokens))
 
     logprobs, entropies, aux_loss = [], [], None
