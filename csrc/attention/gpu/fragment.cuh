@@ -23,6 +23,10 @@ TREEFOLD_DEVICE int lane() { return threadIdx.x % kWarpThreads; }
 TREEFOLD_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 TREEFOLD_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpThreads); }
 
+TREEFOLD_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
 // A thread holds two rows, and two adjacent columns out of every eight. The four threads of a
 // quad share their rows.
 template <int kColumns>
@@ -85,6 +89,13 @@ struct Operand {
       pairs[i] = round_pair<T>(fragment[2 * i], fragment[2 * i + 1]);
     }
   }
+};
+
+template <int kColumns>
+struct Operand<float, kColumns> {
+  Fragment<kColumns> values;
+
+  TREEFOLD_DEVICE void round_from(const Fragment<kColumns>& fragment) { values = fragment; }
 };
 
 template <class T>

@@ -36,6 +36,12 @@ struct Logits {
   float cap_input;  // scale / softcap
 };
 
+struct ForwardWork {
+  int32_t key_head;
+  int32_t tile;
+  int32_t pack;
+};
+
 struct ForwardArguments {
   Attention attention;
   Rows rows;
@@ -47,11 +53,31 @@ struct ForwardArguments {
   const int32_t* end;
   const int32_t* context_end;  // `end`, but 0 past the context, for its last tile's overhang
   int32_t* next_work;          // zeroed
+
+  [[nodiscard]] TREEFOLD_HOST_DEVICE int64_t work_count() const {
+    return int64_t{tile_count} * rows.packs_per_key_head * attention.heads.keys;
+  }
+
+  // Numbered by key head, then tile, then pack, so that blocks in flight share keys in L2.
+  [[nodiscard]] TREEFOLD_HOST_DEVICE ForwardWork work(int32_t index) const {
+    const int32_t packs = rows.packs_per_key_head;
+    const int32_t key_head = index / packs / tile_count;
+    return {key_head, index / packs % tile_count, key_head * packs + index % packs};
+  }
+
+  [[nodiscard]] TREEFOLD_HOST_DEVICE const int32_t* ends_for(int32_t key_begin) const {
+    return key_begin < rows.context ? context_end : end;
+  }
 };
 
 // What the backward pass needs to know of a query tile's rows, laid out for one bulk copy.
 template <int kRows>
-struct RowStatistics {
+struct alignas(16) RowStatistics {
+  // Where a row's values lie: those that one thread needs are adjacent, four at a time.
+  static TREEFOLD_HOST_DEVICE constexpr int place(int row) {
+    return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+  }
+
   float lse[kRows];
   float delta[kRows];  // dO . O
   int32_t first_key[kRows];
@@ -88,5 +114,10 @@ struct Kernel {
 
 using ForwardKernel = Kernel<ForwardArguments>;
 using BackwardKernel = Kernel<BackwardArguments>;
+
+struct Kernels {
+  ForwardKernel forward;
+  BackwardKernel backward;
+};
 
 }  // namespace treefold::gpu

@@ -3,7 +3,8 @@
 // Blocks start in the order of their indices, and only ever wait for lower ones.
 #pragma once
 
-#include "attention/gpu/softmax.cuh"
+#include "attention/gpu/query_rows.cuh"
+#include "attention/gpu/softmax_gradient.cuh"
 
 namespace treefold::gpu {
 
@@ -49,6 +50,11 @@ class BlockTask {
     if (++step.pack == (key_head + 1) * packs) step = {step.tile - 1, key_head * packs};
   }
 
+  // Neither masked nor capped.
+  [[nodiscard]] TREEFOLD_DEVICE bool is_plain(Step step) const {
+    return arguments_.logits.cap == 0 && !task.masked(step.tile);
+  }
+
   // Indexes the statistics, the sums of dQ and the turns taken.
   [[nodiscard]] TREEFOLD_DEVICE int64_t index_of(Step step) const {
     return int64_t{step.pack} * arguments_.tile_count + step.tile;
@@ -63,9 +69,11 @@ class BlockTask {
     return task.key_begin - (in_context() ? 0 : arguments_.rows.context);
   }
 
-  // Nothing sees the keys past the task's own.
-  [[nodiscard]] TREEFOLD_DEVICE int32_t end_of(int32_t row) const {
-    return task.key_begin + row < task.key_end ? arguments_.end[task.key_begin + row] : 0;
+  [[nodiscard]] TREEFOLD_DEVICE KeyPair keys_from(int warp_row) const {
+    // Nothing sees the keys past the task's own.
+    const auto end = [&](int key) { return key < task.key_end ? arguments_.end[key] : 0; };
+    const int first = task.key_begin + warp_row + fragment_row(0);
+    return {first, {end(first), end(first + 8)}};
   }
 
   // Adds a warp's sum to those of the key tile's earlier parts. `slice` places its 16 rows within
@@ -132,28 +140,50 @@ class BlockTask {
   const KeyTask task;
 };
 
-// In a deterministic pass, makes a warp add to dQ in the plan's order.
+// In a deterministic pass, makes a warp add to dQ in the plan's order. The whole warp calls it.
 class TurnKeeper {
  public:
-  TREEFOLD_DEVICE TurnKeeper(const BackwardArguments& arguments, const KeyTask& task)
-      : arguments_(arguments), turn_(task.first_turn) {}
+  TREEFOLD_DEVICE TurnKeeper(const BackwardArguments& arguments, const KeyTask& task, int warp)
+      : arguments_(arguments), warp_(warp), turn_(task.first_turn) {}
 
   [[nodiscard]] TREEFOLD_DEVICE bool active() const { return arguments_.turns != nullptr; }
 
-  TREEFOLD_DEVICE void wait(int32_t tile, int64_t index, int warp) {
+  // Passes on the turn that it holds first, so that no block waits while it holds one.
+  TREEFOLD_DEVICE void take(int32_t tile, int64_t index) {
+    if (!active()) return;
+    pass();
     if (tile < arguments_.turns[turn_].tile_begin) ++turn_;
-    wait_for_count(counter(index, warp), arguments_.turns[turn_].earlier);
+    held_ = arguments_.turns_taken + index * kCountersPerTile + warp_;
+    wait_for_count(held_, arguments_.turns[turn_].earlier);
   }
 
-  TREEFOLD_DEVICE void pass(int64_t index, int warp) const { count_one(counter(index, warp)); }
+  TREEFOLD_DEVICE void pass() {
+    if (held_ != nullptr) count_one(held_);
+    held_ = nullptr;
+  }
 
  private:
-  [[nodiscard]] TREEFOLD_DEVICE int32_t* counter(int64_t index, int warp) const {
-    return arguments_.turns_taken + index * kCountersPerTile + warp;
-  }
-
   const BackwardArguments& arguments_;
+  int warp_;
   int32_t turn_;
+  int32_t* held_ = nullptr;
 };
+
+// Adds a warp's transposed block of dQ to the sums, which `dq_offset` lays out.
+template <int kRows>
+TREEFOLD_DEVICE void add_to_sums(const Fragment<kRows>& dq, float* first_quad) {
+#pragma unroll
+  for (int i = 0; i < dq.kSize / 4; ++i) {
+    float* const sums = first_quad + i * 4 * kQuadFloats + lane() * 4;
+#if __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(dq[4 * i]),
+                 "f"(dq[4 * i + 1]), "f"(dq[4 * i + 2]), "f"(dq[4 * i + 3])
+                 : "memory");
+#else
+#pragma unroll
+    for (int j = 0; j < 4; ++j) atomicAdd(sums + j, dq[4 * i + j]);
+#endif
+  }
+}
 
 }  // namespace treefold::gpu

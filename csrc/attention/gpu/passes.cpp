@@ -85,6 +85,7 @@ ForwardPass::ForwardPass(ForwardKernel kernel, const Forest& forest, Heads heads
 void ForwardPass::run(const Attention& attention, std::byte* tables, std::byte* scratch,
                       Stream stream) const {
   if (tile_count_ == 0) return;
+  bind_context();
   check(cudaMemsetAsync(scratch, 0, sizeof(int32_t), stream));
   kernel_.launch({.attention = attention,
                   .rows = rows_,
@@ -125,7 +126,7 @@ BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, Heads he
   parts_done_ = scratch_.reserve(sums * kCountersPerTile * sizeof(int32_t));
   turns_taken_ = scratch_.reserve(deterministic ? tiles * kCountersPerTile * sizeof(int32_t) : 0);
   counter_bytes_ = scratch_.bytes();
-  statistics_ = scratch_.reserve(tiles * kernel.query_rows * sizeof(RowStatistics<1>));
+  statistics_ = scratch_.reserve(tiles * kernel.query_rows / 16 * sizeof(RowStatistics<16>));
   dq_sums_ = scratch_.reserve(tiles * kernel.query_rows * kernel.width * sizeof(float));
   partial_sums_ = scratch_.reserve(sums * 2 * kernel.keys * kernel.width * sizeof(float));
 }
@@ -133,6 +134,7 @@ BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, Heads he
 void BackwardPass::run(const Attention& attention, const Gradients& gradients, std::byte* tables,
                        std::byte* scratch, Stream stream) const {
   if (task_count_ == 0) return;
+  bind_context();
   if (counter_bytes_ > 0) check(cudaMemsetAsync(scratch, 0, counter_bytes_, stream));
   kernel_.launch({.attention = attention,
                   .gradients = gradients,

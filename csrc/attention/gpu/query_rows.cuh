@@ -55,7 +55,9 @@ __global__ void __launch_bounds__(2 * kRows)
     const T* out = row_of<T>(attention.out, query, head);
     const T* d_out = row_of<T>(arguments.gradients.out, query, head);
 
-    float delta = 0;
+    // dP - delta cancels, so float32 inputs need more than their own precision here.
+    using Sum = std::conditional_t<std::is_same_v<T, float>, double, float>;
+    Sum delta = 0;
 #pragma unroll
     for (int base = 0; base < kWidth; base += 4 * kVector) {
       const int column = base + lane() % 4 * kVector;
@@ -64,7 +66,7 @@ __global__ void __launch_bounds__(2 * kRows)
       const uint4 b = inside ? __ldcs(reinterpret_cast<const uint4*>(d_out + column)) : uint4{};
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
-        delta = fmaf(reinterpret_cast<const T*>(&a)[i], reinterpret_cast<const T*>(&b)[i], delta);
+        delta += Sum(reinterpret_cast<const T*>(&a)[i]) * Sum(reinterpret_cast<const T*>(&b)[i]);
       }
     }
     delta += __shfl_xor_sync(kAllLanes, delta, 1);
@@ -73,9 +75,9 @@ __global__ void __launch_bounds__(2 * kRows)
     if (lane() % 4 == 0) {
       const int64_t at = int64_t{query} * attention.heads.queries + head;
       const float lse = exists ? attention.lse[at] : INFINITY;
-      statistics.lse[row] = lse;
-      statistics.delta[row] = delta;
-      statistics.first_key[row] = arguments.first_key[rows.context + query];
+      statistics.lse[statistics.place(row)] = lse;
+      statistics.delta[statistics.place(row)] = delta;
+      statistics.first_key[statistics.place(row)] = arguments.first_key[rows.context + query];
       if (exists && attention.sinks) {
         arguments.gradients.sinks[at] = -exp2f(attention.sinks[head] * kLog2E - lse) * delta;
       }

@@ -14,15 +14,20 @@ inline void check(cudaError_t status) {
   }
 }
 
-inline int device_attribute(cudaDeviceAttr attribute) {
+inline int current_device() {
   int device = 0;
-  int value = 0;
   check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&value, attribute, device));
-  return value;
+  return device;
 }
 
-inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+// The driver's own functions need this in a new thread, such as autograd's.
+inline void bind_context() { check(cudaSetDevice(current_device())); }
+
+inline int multiprocessors() {
+  int count = 0;
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, current_device()));
+  return count;
+}
 
 #ifdef __CUDACC__
 template <class... Parameters>

@@ -1,4 +1,4 @@
-// The online softmax and its gradient, on fragments, in base 2. Both kernel families use these.
+// The online softmax, on fragments, in base 2. Both kernel families use it.
 #pragma once
 
 #include <cfloat>
@@ -16,7 +16,10 @@ TREEFOLD_DEVICE float fast_exp2(float x) {
   return x;
 }
 
-TREEFOLD_DEVICE float fast_tanh(float x) {
+// The hardware's tanh is good to 11 bits: enough beside inputs of type T, unless that is float.
+template <class T>
+TREEFOLD_DEVICE float tanh_for(float x) {
+  if constexpr (std::is_same_v<T, float>) return tanhf(x);
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
@@ -29,35 +32,38 @@ TREEFOLD_DEVICE float hide_unless(bool seen, float logit) {
   return logit;
 }
 
-// The two queries of a thread's rows.
-struct QueryPair {
-  int32_t token[2];
-  int32_t first_key[2];
-};
-
 // Turns scores (q.k) into logits where a cap or a mask needs that, and returns the factor that is
-// still to apply. `key_ends` starts at the tile's first key.
+// still to apply. The warp's rows start at `warp_row` of the query tile at `tile_begin`, and
+// `key_ends` at the key tile's first key.
 //
 // A masked tile rounds its logits before the maximum is taken off, so a query with one key gets a
 // weight of exactly 1 however large the inputs are.
-template <int kKeys, class Queries>
-TREEFOLD_DEVICE float cap_and_mask(Fragment<kKeys>& scores, const Logits& logits, bool masked,
-                                   Queries load_queries, int32_t key_begin,
+template <class T, int kKeys>
+TREEFOLD_DEVICE float cap_and_mask(Fragment<kKeys>& scores, const ForwardArguments& arguments,
+                                   bool masked, int tile_begin, int warp_row, int key_begin,
                                    const int32_t* key_ends) {
+  const Logits& logits = arguments.logits;
   float unit = logits.unit;
+  if (__builtin_expect(!masked && logits.cap == 0, 1)) return unit;
   if (logits.cap != 0) {
 #pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) scores[i] = fast_tanh(scores[i] * logits.cap_input);
+    for (int i = 0; i < scores.kSize; ++i) scores[i] = tanh_for<T>(scores[i] * logits.cap_input);
     unit = logits.cap;
   }
   if (!masked) return unit;
-  const QueryPair queries = load_queries();
+  int queries[2];
+  int first_keys[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    queries[half] = tile_begin + arguments.rows.token(warp_row + fragment_row(half));
+    first_keys[half] = __ldg(arguments.first_key + queries[half]);
+  }
 #pragma unroll
   for (int i = 0; i < scores.kSize; ++i) {
     const int half = scores.half_of(i);
     const int column = scores.column_of(i);
-    const int32_t key_end = key_ends[column];
-    const bool seen = sees(queries.token[half], queries.first_key[half], key_begin + column, key_end);
+    const int key_end = key_ends[column];
+    const bool seen = sees(queries[half], first_keys[half], key_begin + column, key_end);
     scores[i] = hide_unless(seen, __fmul_rn(scores[i], unit));
   }
   return 1;
@@ -66,35 +72,41 @@ TREEFOLD_DEVICE float cap_and_mask(Fragment<kKeys>& scores, const Logits& logits
 // The running maximum and sum of a thread's two rows.
 class SoftmaxState {
  public:
-  // Replaces scores by their weights under the new maximum.
   template <int kKeys>
-  TREEFOLD_DEVICE void add(Fragment<kKeys>& scores, float unit) {
-    float top[2] = {scores[0], scores[2]};
+  TREEFOLD_DEVICE void raise_max(const Fragment<kKeys>& scores, float unit) {
+    // Four chains a row: with one, each step would wait for the last.
+    float tops[8];
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
-      top[scores.half_of(i)] = fmaxf(top[scores.half_of(i)], scores[i]);
+      tops[i % 8] = i < 8 ? scores[i] : fmaxf(tops[i % 8], scores[i]);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      top[half] = fmaxf(top[half], __shfl_xor_sync(kAllLanes, top[half], 1));
-      top[half] = fmaxf(top[half], __shfl_xor_sync(kAllLanes, top[half], 2));
-      top[half] = fmaxf(top[half] * unit, max_[half]);
-      decay_[half] = fast_exp2(max_[half] - top[half]);
-      max_[half] = top[half];
+      const float* chains = tops + 2 * half;
+      float top = fmaxf(fmaxf(chains[0], chains[1]), fmaxf(chains[4], chains[5]));
+      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
+      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
+      top = fmaxf(__fmul_rn(top, unit), max_[half]);
+      decay_[half] = fast_exp2(max_[half] - top);
+      max_[half] = top;
       sum_[half] *= decay_[half];
     }
+  }
+
+  // Replaces the scores from kBegin to kEnd by their weights under the current maximum.
+  template <int kBegin, int kEnd, int kKeys>
+  TREEFOLD_DEVICE void weigh(Fragment<kKeys>& scores, float unit) {
 #pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
+    for (int i = kBegin; i < kEnd; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], unit, -max_[scores.half_of(i)]));
       sum_[scores.half_of(i)] += scores[i];
     }
   }
 
-  // Brings what was summed before the last `add` to the new maximum.
-  template <bool kLazy = true, int kColumns>
+  // Brings what was summed under the last maximum to the current one.
+  template <int kColumns>
   TREEFOLD_DEVICE void rescale(Fragment<kColumns>& out) const {
-    // Far along a row its maximum seldom moves.
-    if (!kLazy || __any_sync(kAllLanes, decay_[0] != 1 || decay_[1] != 1)) out.scale_rows(decay_);
+    out.scale_rows(decay_);
   }
 
   // Normalises and writes the rows of the warp that starts at `warp_row` of a query tile.
@@ -130,52 +142,5 @@ class SoftmaxState {
   float sum_[2] = {0, 0};                // this thread's columns only
   float decay_[2];
 };
-
-// The backward pass holds scores transposed: a thread's rows are keys, and its columns queries.
-struct KeyPair {
-  int32_t token[2];
-  int32_t end[2];
-};
-
-// For a tile with no mask and no cap, in two steps, so that the first need not wait for dP.
-template <int kRows>
-TREEFOLD_DEVICE void recompute_weights(Fragment<kRows>& scores, const Logits& logits,
-                                       const RowStatistics<kRows>& statistics) {
-#pragma unroll
-  for (int i = 0; i < scores.kSize; ++i) {
-    scores[i] = fast_exp2(fmaf(scores[i], logits.unit, -statistics.lse[scores.column_of(i)]));
-  }
-}
-
-// Turns dP into dS. That leaves out the scale, which the sums of dQ and dK get once, at the end.
-template <int kRows>
-TREEFOLD_DEVICE void weight_gradients(const Fragment<kRows>& weights, Fragment<kRows>& dp,
-                                      const RowStatistics<kRows>& statistics) {
-#pragma unroll
-  for (int i = 0; i < dp.kSize; ++i) dp[i] = weights[i] * (dp[i] - statistics.delta[dp.column_of(i)]);
-}
-
-// Both steps, for any tile.
-template <bool kCapped, int kRows>
-TREEFOLD_DEVICE void masked_weight_gradients(Fragment<kRows>& scores, Fragment<kRows>& dp,
-                                             const BackwardArguments& arguments,
-                                             const RowStatistics<kRows>& statistics, int tile,
-                                             const KeyPair& keys) {
-  const Logits& logits = arguments.logits;
-  const Rows& rows = arguments.rows;
-  const int tile_begin = rows.context + tile * rows.token(kRows);
-#pragma unroll
-  for (int i = 0; i < scores.kSize; ++i) {
-    const int half = scores.half_of(i);
-    const int column = scores.column_of(i);
-    const float score = kCapped ? fast_tanh(scores[i] * logits.cap_input) : scores[i];
-    const float logit = __fmul_rn(score, kCapped ? logits.cap : logits.unit);
-    const bool seen = sees(tile_begin + rows.token(column), statistics.first_key[column],
-                           keys.token[half], keys.end[half]);
-    scores[i] = fast_exp2(hide_unless(seen, logit - statistics.lse[column]));
-    dp[i] = scores[i] * (dp[i] - statistics.delta[column]);
-    if constexpr (kCapped) dp[i] *= fmaf(-score, score, 1);
-  }
-}
 
 }  // namespace treefold::gpu

@@ -23,7 +23,6 @@ struct Backward {
   static constexpr int kRows = Config::kRows;
   static constexpr int kKeys = Config::kKeys;
   static constexpr int kStages = Config::kStages;
-  static constexpr bool kStaged = Config::kStaged;
   static constexpr int kPanels = Tile<kKeys, kSize>::kPanels;
   static constexpr int kWidth = kPanels * kPanelColumns;
   static constexpr int kThreads = 3 * kGroupThreads;
@@ -35,6 +34,10 @@ struct Backward {
   static constexpr int kPieces = kPanels == 1 ? 2 : kPanels;
   static constexpr int kPieceRows = kPanels == 1 ? kRows / 2 : kRows;
   static constexpr int kPieceFloats = kPieceRows * kPanelColumns;
+
+  // A warpgroup's one piece goes through shared memory and the copy engine. Wide heads leave no
+  // room for that, and add theirs from registers.
+  static constexpr bool kStaged = kPieces == 2;
 
   struct Shared {
     Tile<kKeys, kSize> k;
@@ -67,16 +70,7 @@ struct Backward {
     for (Step step = block.first_step(); block.has(step); block.advance(step), slot.advance()) {
       const int query = step.tile * arguments.rows.token(kRows);
       const int head = arguments.rows.head(step.pack, 0);
-      if constexpr (Config::kPrefetch) {
-        for (int panel = 0; panel < kPanels; ++panel) {
-          asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&maps.q), "r"(panel * 64), "r"(head), "r"(query));
-          asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&maps.d_out), "r"(panel * 64), "r"(head), "r"(query));
-        }
-      }
       Barrier& full = shared.query_ring.wait_empty(slot);
-#ifdef ABLATE_LOADS
-      if (step.tile < block.task.tile_end - 4) { full.arrive(); continue; }
-#endif
       full.arrive_expecting(2 * sizeof(shared.q[0]) + sizeof(*statistics));
       shared.q[slot.stage].load(maps.q, query, head, full);
       shared.d_out[slot.stage].load(maps.d_out, query, head, full);
@@ -84,32 +78,33 @@ struct Backward {
     }
   }
 
+  static TREEFOLD_DEVICE float* dq_piece(const BackwardArguments& arguments, int64_t index,
+                                         int piece) {
+    return arguments.dq_sums + (index * kPieces + piece) * kPieceFloats;
+  }
+
   TREEFOLD_DEVICE void add_dq(int group) const {
     const BlockTask block(arguments);
-    TurnKeeper turns(arguments, block.task);
+    TurnKeeper turns(arguments, block.task, group);
     Ring<1>& ring = shared.dq_rings[group];
     Slot<1> slot;
     for (Step step = block.first_step(); block.has(step); block.advance(step)) {
       const int64_t index = block.index_of(step);
       if (turns.active()) {
-        turns.wait(step.tile, index, group);
+        turns.take(step.tile, index);
         fence_global_copies();
       }
-      for (int piece = group; piece < kPieces; piece += 2, slot.advance()) {
-        ring.wait_full(slot);
-        if (elected()) {
-#ifndef ABLATE_DQ
-          start_adding(arguments.dq_sums + (index * kPieces + piece) * kPieceFloats,
-                       shared.dq[group]);
-#endif
-          wait_additions_read<0>();
-        }
-        ring.release(slot);
+      ring.wait_full(slot);
+      if (elected()) {
+        start_adding(dq_piece(arguments, index, group), shared.dq[group]);
+        wait_additions_read<0>();
       }
+      ring.release(slot);
+      slot.advance();
       if (turns.active()) {
         wait_additions_done<0>();
         fence_global_copies();
-        turns.pass(index, group);
+        turns.pass();
       }
     }
   }
@@ -127,8 +122,8 @@ struct Backward {
           baton_(group_),
           step_(block_.first_step()),
           dq_step_(step_),
-          key_ends_{block_.end_of(warp_row() + fragment_row(0)),
-                    block_.end_of(warp_row() + fragment_row(1))} {
+          turns_(arguments_, block_.task, warp),
+          keys_(block_.keys_from(warp_row())) {
       dk_.clear();
       dv_.clear();
     }
@@ -143,9 +138,14 @@ struct Backward {
           weigh<false>();
         }
         sum<true>();
-        if constexpr (Config::kPassAt > 0) baton_.pass();
-        wait_sums<0>();
-        if (group_ == 0) sum<false>();
+        baton_.pass();
+        publish_dq();
+        wait_sums();
+        if (group_ == 0) {
+          sum<false>();
+          publish_dq();
+        }
+        turns_.pass();
       }
       BlockTask(arguments_).finish<T, kKeys, kWidth, kSumsDk, kSumsDv>(dk_, dv_, warp_, warp_row());
     }
@@ -159,42 +159,30 @@ struct Backward {
       const int group_row = kSplitsKeys ? group_ * kGroupRows : 0;
       Fragment<kRows> scores;
       Fragment<kRows> dp;
+      const RowStatistics<kRows>& statistics = shared_.statistics[slot_.stage];
       shared_.query_ring.wait_full(slot_);
-      if constexpr (!kFirst && Config::kDrain == 2) wait_sums<0>();
+      // ptxas reuses no register of a product until all have finished.
+      if constexpr (!kFirst) wait_sums();
       start_product<T, kSize>(scores, along_columns(shared_.k, group_row),
                               along_columns(shared_.q[slot_.stage]));
-      if constexpr (Config::kPassAt == 1 || (kFirst && Config::kPassAt == 0)) baton_.pass();
-      if constexpr (!kFirst && Config::kDrain == 1) wait_sums<0>();
-      if constexpr (!kFirst && Config::kDrain == 0) wait_sums<1>();
       if constexpr (kSumsDk) {
         start_product<T, kSize>(dp, along_columns(shared_.v, group_row),
                                 along_columns(shared_.d_out[slot_.stage]));
       }
-      if constexpr (Config::kPassAt == 2) baton_.pass();
-      if constexpr (!kFirst) shared_.query_ring.release(summed_slot_);
+      baton_.pass();
+      if constexpr (!kFirst) {
+        shared_.query_ring.release(summed_slot_);
+        publish_dq();
+      }
 
-      const RowStatistics<kRows>& statistics = shared_.statistics[slot_.stage];
-      const bool capped = arguments_.logits.cap != 0;
-      
-#ifdef PLAIN
-const bool plain = true;
-#else
-const bool plain = !capped && !block_.task.masked(step_.tile);
-#endif
+      const bool plain = block_.is_plain(step_);
       wait_products<kSumsDk ? 1 : 0>(scores);
-      if (plain) recompute_weights(scores, arguments_.logits, statistics);
+      if (plain) recompute_weights(scores, arguments_.logits, ColumnValues(statistics.lse));
       if constexpr (kSumsDk) wait_products<0>(dp, scores);
       if (plain) {
-        weight_gradients(scores, dp, statistics);
+        weight_gradients(scores, dp, ColumnValues(statistics.delta));
       } else {
-        const int key = block_.task.key_begin + warp_row();
-        const KeyPair keys{{key + fragment_row(0), key + fragment_row(1)},
-                           {key_ends_[0], key_ends_[1]}};
-        if (capped) {
-          masked_weight_gradients<true>(scores, dp, arguments_, statistics, step_.tile, keys);
-        } else {
-          masked_weight_gradients<false>(scores, dp, arguments_, statistics, step_.tile, keys);
-        }
+        masked_weight_gradients<T>(scores, dp, arguments_, statistics, step_.tile, keys_);
       }
 
       if constexpr (kSumsDv) p_.round_from(scores);
@@ -215,6 +203,7 @@ const bool plain = !capped && !block_.task.masked(step_.tile);
     TREEFOLD_DEVICE void sum() {
       const int whole = weighed_ - 2 + group_ + !kWithSums;
       const auto& ds = shared_.ds[whole & 1];
+      if (!kStaged && whole >= 0) turns_.take(dq_step_.tile, block_.index_of(dq_step_));
       baton_.take();
 #pragma unroll
       for (int first = 0; first < kPieces; first += 2) {
@@ -231,7 +220,6 @@ const bool plain = !capped && !block_.task.masked(step_.tile);
             start_adding_product(dk_, ds_, along_rows(shared_.q[summed_slot_.stage]));
           }
           wait_products<kSumsDv + kSumsDk>(dq);
-          if constexpr (Config::kPassAt == 0) baton_.pass();
         } else {
           wait_products<0>(dq);
         }
@@ -242,30 +230,31 @@ const bool plain = !capped && !block_.task.masked(step_.tile);
 
     TREEFOLD_DEVICE void hand_over(const Fragment<kPieceRows>& dq, int piece) {
       if constexpr (kStaged) {
-        Barrier& full = shared_.dq_rings[group_].wait_empty(dq_slot_);
+        shared_.dq_rings[group_].wait_empty(dq_slot_);
 #pragma unroll
         for (int i = 0; i < dq.kSize / 4; ++i) {
           shared_.dq[group_][i * kGroupThreads + threadIdx.x % kGroupThreads] = dq.quad(i);
         }
-        fence_shared_writes();
-        full.arrive_as_warp();
-        dq_slot_.advance();
+        unpublished_ = true;
       } else {
-        float* sums = arguments_.dq_sums + (block_.index_of(dq_step_) * kPieces + piece) * kPieceFloats + threadIdx.x % kGroupThreads * 4;
-#pragma unroll
-        for (int i = 0; i < dq.kSize / 4; ++i) {
-          const float4 x = dq.quad(i);
-          asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(sums + i * 4 * kGroupThreads),
-                       "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w) : "memory");
-        }
+        add_to_sums(dq, dq_piece(arguments_, block_.index_of(dq_step_), piece) +
+                            warp_ % kGroupWarps * kQuadFloats);
       }
     }
 
-    template <int kPending>
+    // Apart from `hand_over`, because the fence would hold up the products that follow it.
+    TREEFOLD_DEVICE void publish_dq() {
+      if (!kStaged || !unpublished_) return;
+      fence_shared_writes();
+      shared_.dq_rings[group_].full[0].arrive_as_warp();
+      dq_slot_.advance();
+      unpublished_ = false;
+    }
+
     TREEFOLD_DEVICE void wait_sums() {
-      wait_products<kPending>();
-      if constexpr (kSumsDv) pin(dv_), pin(p_);
-      if constexpr (kSumsDk) pin(dk_), pin(ds_);
+      wait_products<0>();
+      if constexpr (kSumsDv) pin(dv_, p_);
+      if constexpr (kSumsDk) pin(dk_, ds_);
     }
 
     const BackwardArguments& arguments_;
@@ -276,8 +265,10 @@ const bool plain = !capped && !block_.task.masked(step_.tile);
     const Baton<2> baton_;
     Step step_;
     Step dq_step_;
-    const int key_ends_[2];
+    TurnKeeper turns_;
+    const KeyPair keys_;
     int weighed_ = 0;
+    bool unpublished_ = false;
     Slot<kStages> slot_;
     Slot<kStages> summed_slot_;  // where the Q and dO that belong to `p_` and `ds_` lie
     Slot<1> dq_slot_;

@@ -11,10 +11,6 @@ inline constexpr int kGroupThreads = 128;
 inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupRows = 64;
 
-TREEFOLD_DEVICE uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
 // True in one lane of a converged warp.
 TREEFOLD_DEVICE bool elected() {
   uint32_t chosen;

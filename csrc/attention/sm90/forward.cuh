@@ -68,14 +68,11 @@ struct Forward {
     const bool masked = note.flags & kMasked;
     Barrier& full = shared.k_ring.wait_empty(slot);
     shared.key_notes[slot.stage] = note;
-#ifdef ABLATE_LOADS
-    if (!masked && note.begin > 512) return full.arrive();
-#endif
     full.arrive_expecting(sizeof(shared.k[0]) + (masked ? sizeof(KeyEnds) : 0));
     shared.k[slot.stage].load(in_context ? maps.kv.context_k : maps.kv.k,
                               in_context ? note.begin : note.begin - context, head, full);
     if (masked) {
-      const int32_t* ends = in_context ? arguments.context_end : arguments.end;
+      const int32_t* ends = arguments.ends_for(note.begin);
       load_bytes(shared.key_ends[slot.stage], ends + (note.begin & ~3), full);
     }
   }
@@ -83,26 +80,19 @@ struct Forward {
   TREEFOLD_DEVICE void load_values(Slot<kStages> slot, int begin, int head) const {
     const int context = arguments.rows.context;
     Barrier& full = shared.v_ring.wait_empty(slot);
-#ifdef ABLATE_LOADS
-    if (begin > 512) return full.arrive();
-#endif
     full.arrive_expecting(sizeof(shared.v[0]));
     shared.v[slot.stage].load(begin < context ? maps.kv.context_v : maps.kv.v,
                               begin < context ? begin : begin - context, head, full);
   }
 
-  // Work is numbered by key head, then tile, then pack, so that blocks share keys in L2.
   TREEFOLD_DEVICE void load() const {
     const Rows& rows = arguments.rows;
-    const uint32_t packs = rows.packs_per_key_head;
-    const uint32_t per_head = arguments.tile_count * packs;
     Slot<kQueryStages> q_slot;
     Slot<kStages> k_slot;
-    for (uint32_t work = blockIdx.x; work < per_head * arguments.attention.heads.keys;
-         work = gridDim.x + atomicAdd(arguments.next_work, 1)) {
-      const int head = work / per_head;
-      const int pack = head * packs + work % packs;
-      const QueryTile tile = arguments.tiles[work % per_head / packs];
+    for (int index = blockIdx.x; index < arguments.work_count();
+         index = gridDim.x + atomicAdd(arguments.next_work, 1)) {
+      const auto [head, tile_index, pack] = arguments.work(index);
+      const QueryTile tile = arguments.tiles[tile_index];
       KeyWalk walk(tile, arguments.ranges, kKeys);
 
       Barrier& q_full = shared.q_ring.wait_empty(q_slot);
@@ -144,102 +134,56 @@ struct Forward {
       Fragment<kSize> out;
       out.clear();
       Operand<T, kKeys> weights;
-      Operand<T, kSize> q;
       SoftmaxState state;
       Slot<kStages> v_slot;
       bool last;
-      if constexpr (Config::kQInRegisters) {
-        shared.q[q_slot.stage].read(q, warp_row);
-        pin(q);
-        shared.q_ring.release(q_slot);
-      }
 
-      const auto start_scores = [&](Fragment<kKeys>& scores) {
-        if constexpr (Config::kQInRegisters) {
-          start_product<T, kSize>(scores, RegisterOperand{q.pairs},
-                                  along_columns(shared.k[k_slot.stage]));
-        } else {
-          start_product<T, kSize>(scores, along_columns(shared.q[q_slot.stage], group * kGroupRows),
-                                  along_columns(shared.k[k_slot.stage]));
-        }
-      };
       const auto start_values = [&] {
         start_adding_product(out, weights, along_rows(shared.v[v_slot.stage]));
       };
-      const auto load_queries = [&] {
-        QueryPair queries;
-        for (int half = 0; half < 2; ++half) {
-          queries.token[half] = tile.begin + arguments.rows.token(warp_row + fragment_row(half));
-          queries.first_key[half] = __ldg(arguments.first_key + queries.token[half]);
-        }
-        return queries;
+      const auto finish_values = [&] {
+        wait_products<0>(out, weights);
+        shared.v_ring.release(v_slot);
       };
-      const auto softmax = [&](Fragment<kKeys>& scores, KeyNote keys) {
+
+      // Turns the next key tile into weights. With `overlap`, the product of the last tile's
+      // weights with its values runs meanwhile.
+      const auto weigh = [&](auto overlap) {
+        Fragment<kKeys> scores;
+        shared.k_ring.wait_full(k_slot);
+        const KeyNote keys = shared.key_notes[k_slot.stage];
+        baton.take();
+        start_product<T, kSize>(scores, along_columns(shared.q[q_slot.stage], group * kGroupRows),
+                                along_columns(shared.k[k_slot.stage]));
+        if (overlap) start_values();
+        baton.pass();
         const int flags = uniform(keys.flags);
-        const float unit =
-            cap_and_mask(scores, arguments.logits, flags & kMasked, load_queries, keys.begin,
-                         shared.key_ends[k_slot.stage].values + (keys.begin & 3));
-        shared.k_ring.release(k_slot);
         last = flags & kLast;
-        state.add(scores, unit);
-        // Waiting here also ends the basic block, or ptxas would await P V before the softmax.
+        wait_products<overlap ? 1 : 0>(scores);
+        const float unit = cap_and_mask<T>(scores, arguments, flags & kMasked, tile.begin, warp_row,
+                                           keys.begin,
+                                           shared.key_ends[k_slot.stage].values + (keys.begin & 3));
+        shared.k_ring.release(k_slot);
+        state.raise_max(scores, unit);
+        constexpr int kEarly = Config::kEarlyWeights;
+        state.weigh<0, kEarly>(scores, unit);
+
+        // Waiting here also ends the basic block, or ptxas would await the values before all this.
         pin(scores);
         shared.v_ring.wait_full(k_slot);
-      };
-      const auto next_keys = [&](const Fragment<kKeys>& scores) {
+        if (overlap) finish_values();
+        state.weigh<kEarly, scores.kSize>(scores, unit);
         weights.round_from(scores);
+        if (overlap) state.rescale(out);
         v_slot = k_slot;
         k_slot.advance();
       };
 
-      if constexpr (Config::kOverlap) {
-        {
-          Fragment<kKeys> scores;
-          shared.k_ring.wait_full(k_slot);
-          const KeyNote keys = shared.key_notes[k_slot.stage];
-          start_scores(scores);
-          wait_products<0>(scores);
-          softmax(scores, keys);
-          next_keys(scores);
-        }
-        // The softmax of one key tile runs beside the product with the values of the one before.
-        while (!last) {
-          Fragment<kKeys> scores;
-          shared.k_ring.wait_full(k_slot);
-          const KeyNote keys = shared.key_notes[k_slot.stage];
-          if constexpr (Config::kBaton) baton.take();
-          start_scores(scores);
-          start_values();
-          if constexpr (Config::kBaton) baton.pass();
-          wait_products<1>(scores);
-          softmax(scores, keys);
-          wait_products<0>(out, weights, scores);
-          shared.v_ring.release(v_slot);
-          next_keys(scores);
-          state.rescale<Config::kLazy>(out);
-        }
-        if constexpr (!Config::kQInRegisters) shared.q_ring.release(q_slot);
-        start_values();
-        wait_products<0>(out, weights);
-        shared.v_ring.release(v_slot);
-      } else {
-        do {
-          Fragment<kKeys> scores;
-          shared.k_ring.wait_full(k_slot);
-          const KeyNote keys = shared.key_notes[k_slot.stage];
-          if constexpr (Config::kBaton) baton.take();
-          start_scores(scores);
-          if constexpr (Config::kBaton) baton.pass();
-          wait_products<0>(scores);
-          softmax(scores, keys);
-          next_keys(scores);
-          state.rescale<Config::kLazy>(out);
-          start_values();
-          wait_products<0>(out, weights);
-          shared.v_ring.release(v_slot);
-        } while (!last);
-        shared.q_ring.release(q_slot);
-      }
+      weigh(std::false_type{});
+      while (!last) weigh(std::true_type{});
+      shared.q_ring.release(q_slot);
+      start_values();
+      finish_values();
       state.store<T>(out, arguments, tile.begin, tile.pack, warp_row);
     }
   }
@@ -282,8 +226,7 @@ ForwardKernel forward_kernel() {
     const ForwardMaps maps{
         map_queries(attention.q, arguments.rows, heads.queries, heads.key_size, Block::kRows),
         map_keys(attention, arguments.rows, Block::kKeys)};
-    const int64_t work = int64_t{arguments.tile_count} * heads.queries / arguments.rows.pack();
-    launch(forward<Config>, std::min<int64_t>(work, multiprocessors()), Block::kThreads,
+    launch(forward<Config>, std::min<int64_t>(arguments.work_count(), multiprocessors()), Block::kThreads,
            sizeof(typename Block::Shared), stream, arguments, maps);
   };
   return {Block::kRows, Block::kKeys, Block::kSize, start};

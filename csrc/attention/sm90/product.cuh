@@ -59,6 +59,11 @@ TREEFOLD_DEVICE void pin(Operand<T, kColumns>& operand) {
   for (int i = 0; i < kColumns / 4; ++i) asm volatile("" : "+r"(operand.pairs[i])::"memory");
 }
 
+template <class... Registers>
+TREEFOLD_DEVICE void pin(Registers&... registers) {
+  (pin(registers), ...);
+}
+
 template <class T, int kDepth, bool kAdd, int kColumns, class A, class B>
 TREEFOLD_DEVICE void start_steps(Fragment<kColumns>& d, A a, B b) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -79,8 +84,7 @@ TREEFOLD_DEVICE void start_product(Fragment<kColumns>& d, A a, B b) {
 // d += a b.
 template <class T, int kDepth, int kColumns, class B>
 TREEFOLD_DEVICE void start_adding_product(Fragment<kColumns>& d, Operand<T, kDepth>& a, B b) {
-  pin(d);
-  pin(a);
+  pin(d, a);
   start_steps<T, kDepth, true>(d, RegisterOperand{a.pairs}, b);
 }
 
@@ -88,7 +92,7 @@ TREEFOLD_DEVICE void start_adding_product(Fragment<kColumns>& d, Operand<T, kDep
 template <int kPending, class... Results>
 TREEFOLD_DEVICE void wait_products(Results&... results) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  (pin(results), ...);
+  pin(results...);
 }
 
 }  // namespace treefold::sm90

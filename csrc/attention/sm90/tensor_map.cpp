@@ -31,8 +31,12 @@ CUtensorMap encode(const Tensor& tensor, Extent whole, int tile_heads, int tile_
   const std::array<cuuint64_t, 3> extents = {static_cast<cuuint64_t>(whole.size),
                                              static_cast<cuuint64_t>(whole.heads),
                                              static_cast<cuuint64_t>(whole.tokens)};
-  const std::array<cuuint64_t, 2> strides = {tensor.head_stride * sizeof(uint16_t),
-                                             tensor.token_stride * sizeof(uint16_t)};
+  // An axis of length 1 may come with any stride, but the driver checks it all the same.
+  const auto bytes = [&](int64_t stride, int length) {
+    return static_cast<cuuint64_t>(length == 1 ? whole.size : stride) * sizeof(uint16_t);
+  };
+  const std::array<cuuint64_t, 2> strides = {bytes(tensor.head_stride, whole.heads),
+                                             bytes(tensor.token_stride, whole.tokens)};
   const std::array<cuuint32_t, 3> box = {kPanelColumns, static_cast<cuuint32_t>(tile_heads),
                                          static_cast<cuuint32_t>(tile_tokens)};
   const std::array<cuuint32_t, 3> steps = {1, 1, 1};

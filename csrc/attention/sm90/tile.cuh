@@ -45,21 +45,6 @@ struct alignas(1024) Tile {
                    : "memory");
     }
   }
-
-  // Reads a warp's 16 rows.
-  template <class T>
-  TREEFOLD_DEVICE void read(Operand<T, kColumns>& rows, int warp_row) const {
-    const int row = warp_row + lane() % 16;
-    const uint32_t first = row * kPanelRowBytes + ((lane() / 16) ^ (lane() % 8)) * 16;
-#pragma unroll
-    for (int step = 0; step < kColumns / 16; ++step) {
-      uint32_t* pairs = &rows.pairs[4 * step];
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                   : "r"(shared_address(panels[step / 4]) + (first ^ (step % 4 * 32)))
-                   : "memory");
-    }
-  }
 };
 
 // Both addresses and the size are multiples of 16.

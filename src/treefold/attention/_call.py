@@ -19,6 +19,8 @@ DTYPES = {
 }
 NO_WINDOW = 0
 
+_ALIGNMENT = 16  # bytes
+
 
 @dataclass(slots=True)
 class Call:
@@ -76,6 +78,17 @@ class Gradients:
             (_view(self.k), _view(self.v), _view(self.context_k), _view(self.context_v)),
             _address(self.sinks),
         )
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor itself if vector loads can read its rows, else a contiguous copy."""
+    *outer, last = tensor.stride()
+    rows_aligned = tensor.is_contiguous() or (
+        last == 1 and all(s > 0 and s * tensor.itemsize % _ALIGNMENT == 0 for s in outer)
+    )
+    if rows_aligned and tensor.data_ptr() % _ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -15,12 +15,10 @@ import torch
 from torch import Tensor
 
 from treefold.attention import _checks, _plans
-from treefold.attention._call import NO_WINDOW, Call, Gradients
+from treefold.attention._call import NO_WINDOW, Call, Gradients, aligned
 
 # A graph that torch.compile captured by itself would replay one forest's plan for all others.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
-
-_ALIGNMENT = 16  # bytes
 
 
 @torch.library.custom_op("treefold::attention", mutates_args=(), tags=_TAGS)
@@ -86,7 +84,7 @@ def backward(
     shares = None if sinks is None else torch.empty_like(call.lse)
     if q.shape[0] > 0:
         d_context = (None, None) if call.context_k is None else (d_context_k, d_context_v)
-        back_end.backward(call, Gradients(_aligned(d_out), dq, dk, dv, *d_context, shares))
+        back_end.backward(call, Gradients(aligned(d_out), dq, dk, dv, *d_context, shares))
     else:
         for unseen in _given(d_context_k, d_context_v):
             unseen.zero_()
@@ -151,7 +149,7 @@ def _checked_call(
         tokens, heads, _ = q.shape
         _checks.check_exactly("out", out, (tokens, heads, v.shape[2]), q.dtype)
         _checks.check_exactly("lse", lse, (tokens, heads), torch.float32)
-        out, lse = _aligned(out.contiguous()), lse.contiguous()
+        out, lse = aligned(out.contiguous()), lse.contiguous()
     if forest.context == 0:
         context_k = context_v = None
     return Call(
@@ -187,17 +185,6 @@ def _allocate_gradients(
         None if context_k is None else k.new_empty(context_k.shape, dtype=torch.float32),
         None if context_v is None else v.new_empty(context_v.shape, dtype=torch.float32),
     )
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    """Autograd, not the user, chooses a gradient's layout, so any other is copied, not refused."""
-    *outer, last = tensor.stride()
-    rows_aligned = tensor.is_contiguous() or (
-        last == 1 and all(s > 0 and s * tensor.itemsize % _ALIGNMENT == 0 for s in outer)
-    )
-    if rows_aligned and tensor.data_ptr() % _ALIGNMENT == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _given(*tensors: Tensor | None) -> list[Tensor]:

@@ -1,0 +1,26 @@
+// Chooses the kernels for a call.
+#pragma once
+
+#include "attention/gpu/kernel.h"
+
+namespace treefold {
+
+namespace sm80 {
+template <int kHeadSize>
+gpu::Kernels kernels(DType dtype);
+}
+
+namespace sm90 {
+template <int kHeadSize>
+gpu::Kernels kernels(DType dtype);
+}
+
+namespace gpu {
+
+enum class Family : uint8_t { kSm80, kSm90 };
+
+// Those of the smallest head size that holds `heads`. Throws std::invalid_argument if none does.
+Kernels find_kernels(Family family, DType dtype, Heads heads);
+
+}  // namespace gpu
+}  // namespace treefold

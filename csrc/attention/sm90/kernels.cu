@@ -1,0 +1,21 @@
+// Compiled once for each head size, so that a build can run in parallel.
+#include "attention/gpu/family.h"
+#include "attention/sm90/backward.cuh"
+#include "attention/sm90/config.h"
+#include "attention/sm90/forward.cuh"
+
+namespace treefold::sm90 {
+
+template <class T>
+static Kernels kernels_of() {
+  return {forward_kernel<ForwardConfig<T, TREEFOLD_HEAD_SIZE>>(),
+          backward_kernel<BackwardConfig<T, TREEFOLD_HEAD_SIZE>>()};
+}
+
+template <>
+Kernels kernels<TREEFOLD_HEAD_SIZE>(DType dtype) {
+
+  return dtype == DType::kFloat16 ? kernels_of<__half>() : kernels_of<__nv_bfloat16>();
+}
+
+}  // namespace treefold::sm90
