@@ -27,6 +27,7 @@ endif()
 
 add_subdirectory(csrc/forest)
 add_subdirectory(csrc/attention/cpu)
+add_subdirectory(csrc/head/cpu)
 
 if(TREEFOLD_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
@@ -40,6 +41,7 @@ if(TREEFOLD_PYTHON)
   if(TREEFOLD_WITH_CUDA)
     enable_language(CUDA)
     add_subdirectory(csrc/attention/gpu)
+    add_subdirectory(csrc/head/gpu)
   endif()
 endif()
 

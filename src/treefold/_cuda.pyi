@@ -1,6 +1,6 @@
 from enum import Enum
 
-from treefold._core import Attention, Forest, Gradients
+from treefold._core import Attention, Forest, Gradients, HeadChunk, HeadGradients, HeadScores
 
 class Family(Enum):
     sm80 = ...
@@ -24,3 +24,6 @@ class BackwardPass(Pass):
     def run(
         self, attention: Attention, gradients: Gradients, tables: int, scratch: int, stream: int
     ) -> None: ...
+
+def head_forward(chunk: HeadChunk, scores: HeadScores, stream: int) -> None: ...
+def head_backward(chunk: HeadChunk, gradients: HeadGradients, stream: int) -> None: ...
