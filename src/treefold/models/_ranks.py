@@ -1,0 +1,99 @@
+"""What ranks must agree on when each cuts its own batch into pieces."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from treefold.models._model import Model
+
+# These too communicate in every pass, in ways that the pieces' order has not been fitted to.
+_UNSUPPORTED = {
+    "FullyShardedDataParallel": "FSDP1",
+    "DeepSpeedEngine": "DeepSpeed",
+    "DDP": "replicate()",
+}
+
+_Value = TypeVar("_Value")
+
+
+class Ranks:
+    """The processes that hold copies (DDP) or shards (FSDP2) of a model; perhaps only this one."""
+
+    def __init__(self, model: Model, group: Any = None) -> None:
+        self.model = model
+        self.ddp = next((m for m in model.modules if isinstance(m, DistributedDataParallel)), None)
+        self.shards: list[Any] = [m for m in model.modules if "FSDPModule" in _class_names(m)]
+        self.reduces = self.ddp is not None and self.ddp.require_backward_grad_sync
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"group: must be a process group, not {type(group).__name__}")
+        if group is not None and self.alone:
+            raise ValueError("group: is given, but the model is under neither DDP nor FSDP2")
+
+        self._groups = []
+        if self.shards:
+            self._groups = self._mesh_groups() if group is None else [group]
+        elif self.ddp is not None and self.reduces:  # under no_sync, ranks need not call together
+            self._groups = [self.ddp.process_group if group is None else group]
+
+    @property
+    def alone(self) -> bool:
+        return self.ddp is None and not self.shards
+
+    def check_backward(self) -> None:
+        for module in self.model.modules:
+            for name in _class_names(module) & _UNSUPPORTED.keys():
+                raise ValueError(f"model: backward takes DDP and FSDP2, not {_UNSUPPORTED[name]}")
+        if self.ddp is not None and (self.ddp.static_graph or self.ddp._use_python_reducer):
+            raise ValueError("model: backward needs DDP without static_graph or the Python reducer")
+
+    def gather(self, value: _Value) -> list[_Value]:
+        """Every rank's value."""
+        values, device = [value], self.model.device
+        for group in self._groups:
+            lists: list[Any] = [None] * group.size()
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                dist.all_gather_object(lists, values, group)
+            values = [value for part in lists for value in part]
+        return values
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """An exception on one rank becomes one on all, where they would otherwise wait for it."""
+        try:
+            yield
+        except Exception as error:
+            if self._groups:
+                self.gather(f"rank {dist.get_rank()} failed with {type(error).__name__}: {error}")
+            raise
+        for message in self.gather(""):
+            if message:
+                raise RuntimeError(f"treefold stops on every rank, since {message}")
+
+    def accumulating(self) -> AbstractContextManager[Any]:
+        """Where DDP leaves gradients unreduced. FSDP2 reduces each pass's, to keep them sharded."""
+        return nullcontext() if self.ddp is None else self.ddp.no_sync()
+
+    def reduce_in_backward_of(self, outputs: list[Tensor]) -> None:
+        """DDP decides this in the forward pass, but the last backward pass may be the first's."""
+        if self.ddp is not None and self.reduces:
+            self.ddp.require_forward_param_sync = True
+            self.ddp.reducer.prepare_for_backward(outputs if self.ddp.find_unused_parameters else [])
+
+    def reshard(self) -> None:
+        """A forward pass without its backward pass leaves some parameters whole."""
+        for module in self.shards:
+            module.reshard()
+
+    def _mesh_groups(self) -> list[Any]:
+        self.reshard()
+        meshes = (getattr(p, "device_mesh", None) for p in self.model.outermost.parameters())
+        return list(max(filter(None, meshes), key=lambda mesh: mesh.size()).get_all_groups())
+
+
+def _class_names(module: object) -> set[str]:
+    return {base.__name__ for base in type(module).__mro__}
