@@ -1,13 +1,13 @@
 // The GPU's back end. It shares the types Forest, Attention and Gradients with the module _core.
 #include <nanobind/nanobind.h>
 
-
 #include <algorithm>
 #include <bit>
 #include <cstdint>
 
 #include "attention/gpu/family.h"
 #include "attention/gpu/passes.h"
+#include "bindings/bindings.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -16,6 +16,7 @@ using namespace treefold::gpu;
 
 NB_MODULE(_cuda, module) {
   nb::module_::import_("treefold._core");
+  bind_gpu_head(module);
 
   nb::enum_<Family>(module, "Family").value("sm80", Family::kSm80).value("sm90", Family::kSm90);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <span>
+#include <tuple>
 
 namespace treefold {
 namespace {
@@ -94,10 +95,11 @@ class Grid {
   std::vector<int32_t> max_first_key_;
 };
 
-// Query tiles for the given tokens, last first, in pieces of at most `limit`. Long ranges are cut
-// at multiples of `limit`, so that all key tiles of a prompt get the same pieces.
+// Query tiles for the given tokens, in pieces of at most `limit`. Cuts fall on multiples of
+// `limit`, the edges of bands, so that all key tiles of a prompt get the same pieces. A range that
+// is short enough stays whole across an edge, unless `within_bands`.
 std::vector<Interval> cut_into_pieces(std::span<const Interval> tokens, const Grid& grid,
-                                      int32_t limit) {
+                                      int32_t limit, bool within_bands) {
   std::vector<Interval> merged;
   for (const Interval interval : tokens) {
     const Interval tiles = grid.touching(interval);
@@ -108,15 +110,32 @@ std::vector<Interval> cut_into_pieces(std::span<const Interval> tokens, const Gr
     }
   }
   std::vector<Interval> pieces;
-  for (auto tiles = merged.rbegin(); tiles != merged.rend(); ++tiles) {
-    int32_t end = tiles->end;
-    while (end - tiles->begin > limit) {
+  for (auto [begin, end] : merged) {
+    while (end - (within_bands ? begin / limit * limit : begin) > limit) {
       pieces.push_back({(end - 1) / limit * limit, end});
       end = pieces.back().begin;
     }
-    pieces.push_back({tiles->begin, end});
+    pieces.push_back({begin, end});
   }
   return pieces;
+}
+
+// Band by band, from the last. Within a band ancestors, the heaviest, go first. But where tasks
+// take turns, a later one waits for the earlier ones to come down to its tiles, so those that start
+// lowest go first, and among them the shortest.
+void order(std::vector<KeyTask>& tasks, int32_t limit, bool deterministic) {
+  std::ranges::stable_sort(tasks, {}, [&](const KeyTask& task) {
+    const int32_t band = (task.tile_end - 1) / limit;
+    return deterministic ? std::tuple(-band, task.tile_end, -task.key_begin)
+                         : std::tuple(-band, 0, 0);
+  });
+}
+
+void number_parts(std::span<KeyTask> tasks, int32_t partial_sums) {
+  std::vector<int32_t> parts(partial_sums, 0);
+  for (KeyTask& task : tasks) {
+    if (task.partial_sum != kNone) task.part = parts[task.partial_sum]++;
+  }
 }
 
 std::vector<Turn> assign_turns(std::span<KeyTask> tasks, int32_t tiles) {
@@ -147,21 +166,19 @@ BackwardPlan::BackwardPlan(const Forest& forest, const Mask& mask, TileShape sha
     const int32_t common_end = *std::min_element(&mask.end[keys.begin], &mask.end[keys.end]);
     const Interval below = whole ? grid.inside({keys.end - 1, common_end}) : Interval{0, 0};
 
-    const std::vector<Interval> pieces = cut_into_pieces(viewers.of(keys), grid, max_task_tiles);
+    const std::vector<Interval> pieces =
+        cut_into_pieces(viewers.of(keys), grid, max_task_tiles, deterministic);
     const auto parts = static_cast<int32_t>(pieces.size());
     const int32_t partial_sum = parts > 1 ? partial_sums++ : kNone;
-    for (int32_t part = 0; part < parts; ++part) {
-      const Interval tiles = pieces[part];
+    for (const Interval tiles : pieces) {
       Interval unmasked{std::max(tiles.begin, below.begin), std::min(tiles.end, below.end)};
       if (mask.window != kNoWindow) unmasked = grid.reaching(unmasked, keys.begin);
       tasks.push_back({keys.begin, keys.end, tiles.begin, tiles.end, unmasked.begin, unmasked.end,
-                       part, parts, partial_sum, kNone});
+                       0, parts, partial_sum, kNone});
     }
   }
-  // Stable, so a key tile's parts keep their order, and ancestors, the heaviest, stay in front.
-  std::ranges::stable_sort(tasks, std::greater{}, [&](const KeyTask& task) {
-    return (task.tile_end - 1) / max_task_tiles;
-  });
+  order(tasks, max_task_tiles, deterministic);
+  number_parts(tasks, partial_sums);
   if (deterministic) turns = assign_turns(tasks, grid.tiles());
 }
 

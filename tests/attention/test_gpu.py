@@ -1,5 +1,6 @@
 """What is particular to a GPU: streams, graphs, never waiting, and very large tensors."""
 
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -122,3 +123,61 @@ def test_results_of_more_than_two_billion_elements():
     for name, expected in differentiate(alone.attention(), inputs, d_out).items():
         gap = rms(results[name][-length:] - expected)
         assert gap <= torch.finfo(torch.bfloat16).eps * rms(expected), name
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("q", (60, 56)), ("v", (64, 60))])
+def test_a_head_size_that_no_kernel_takes(batch, name, sizes):
+    inputs = batch.inputs(torch.bfloat16, size=sizes[0], value_size=sizes[1])
+    with pytest.raises(ValueError, match=f"^{name}: .*multiple of 8.*60"):
+        batch.attention()(**inputs)
+
+
+def test_rows_that_are_not_aligned(batch):
+    attention = batch.attention(deterministic=True)
+    inputs = batch.inputs(torch.bfloat16)
+    shifted = {name: torch.nn.functional.pad(x, (1, 2))[..., 1:-2] for name, x in inputs.items()}
+    assert_same_bits(differentiate(attention, shifted), differentiate(attention, inputs))
+
+
+def test_the_switch_chooses_the_kernels(batch, monkeypatch):
+    def kernels():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            differentiate(batch.attention(), inputs)
+            torch.cuda.synchronize()
+        return set(
+            re.findall(r"sm\d0::(?:for|back)ward", " ".join(e.name for e in profile.events()))
+        )
+
+    inputs = batch.inputs(torch.bfloat16)
+    own = "sm90" if torch.cuda.get_device_capability() == (9, 0) else "sm80"
+    monkeypatch.delenv("TREEFOLD_KERNELS", raising=False)
+    assert kernels() == {f"{own}::forward", f"{own}::backward"}
+    monkeypatch.setenv("TREEFOLD_KERNELS", "sm80")
+    assert kernels() == {"sm80::forward", "sm80::backward"}
+    monkeypatch.setenv("TREEFOLD_KERNELS", "fastest")
+    with pytest.raises(ValueError, match=r"^TREEFOLD_KERNELS: .*fastest"):
+        batch.attention()(**inputs)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("window", [None, 700])
+def test_the_same_bits_when_blocks_outnumber_multiprocessors(size, window):
+    """Thousands of tasks, which wait for each other's turns and partial sums."""
+    prompt = list(range(3000))
+    rows = [prompt + [3000 + row] * (200 + 37 * row) for row in range(24)]
+    forest = treefold.pack(rows).forest.to("cuda")
+    torch.manual_seed(0)
+    inputs = {
+        name: torch.randn(len(forest), heads, size, device="cuda", dtype=torch.bfloat16)
+        for name, heads in (("q", 12), ("k", 2), ("v", 2))
+    }
+
+    def run(deterministic):
+        options = {"forest": forest, "window": window, "deterministic": deterministic}
+        return differentiate(lambda **tensors: treefold.attention(**tensors, **options), inputs)
+
+    first = run(True)
+    for _ in range(3):
+        assert_same_bits(run(True), first)
+    for name, result in run(False).items():
+        assert rms(result - first[name]) <= 2**-10 * rms(first[name]), name

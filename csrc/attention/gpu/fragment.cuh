@@ -35,9 +35,10 @@ struct Fragment {
   float values[kSize];
 
   static TREEFOLD_DEVICE constexpr int half_of(int index) { return index / 2 % 2; }
-  static TREEFOLD_DEVICE int column_of(int index) {
-    return lane() % 4 * 2 + (index / 4 * 8 + index % 2);
+  static TREEFOLD_DEVICE constexpr int column_offset(int index) {
+    return index / 4 * 8 + index % 2;
   }
+  static TREEFOLD_DEVICE int column_of(int index) { return lane() % 4 * 2 + column_offset(index); }
 
   TREEFOLD_DEVICE void clear() {
 #pragma unroll
@@ -127,10 +128,11 @@ TREEFOLD_DEVICE void store_row(const Fragment<kColumns>& fragment, int half, flo
       const uint32_t right = round_pair<T>(value(block + 1, 0), value(block + 1, 1));
       const uint32_t swapped = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
       // Predicated by hand: the compiler would branch around every store.
-      asm volatile("{ .reg .pred p; setp.lt.s32 p, %3, %4; @p st.global.v2.b32 [%0], {%1, %2}; }" ::
-                       "l"(row + offset + 8 * block),
-                   "r"(odd ? swapped : left), "r"(odd ? right : swapped), "r"(8 * block),
-                   "r"(columns - offset));
+      asm volatile(
+          "{ .reg .pred p; setp.lt.s32 p, %3, %4; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(
+              row + offset + 8 * block),
+          "r"(odd ? swapped : left), "r"(odd ? right : swapped), "r"(8 * block),
+          "r"(columns - offset));
     }
   }
 }

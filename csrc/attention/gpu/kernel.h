@@ -83,22 +83,28 @@ struct alignas(16) RowStatistics {
   int32_t first_key[kRows];
 };
 
+struct PartCounters {
+  int32_t finished;
+  int32_t summed;
+};
+
 struct BackwardArguments {
   Attention attention;
   Gradients gradients;
   Rows rows;
   Logits logits;
+  bool windowed;
   int32_t task_count;
   int32_t tile_count;
   const KeyTask* tasks;
   const Turn* turns;  // null unless deterministic
   const int32_t* first_key;
   const int32_t* end;
-  void* statistics;      // RowStatistics [packs, tiles]
-  float* dq_sums;        // [packs, tiles], each in the order of the accumulators' registers
-  float* partial_sums;   // [partial sums, key heads], likewise, dK then dV
-  int32_t* parts_done;   // [partial sums, key heads, kCountersPerTile], zeroed
-  int32_t* turns_taken;  // [packs, tiles, kCountersPerTile], zeroed
+  void* statistics;             // RowStatistics [packs, tiles]
+  float* dq_sums;               // [packs, tiles], each in the order of the accumulators' registers
+  float* partial_sums;          // [partial sums, key heads], likewise, dK then dV
+  PartCounters* part_counters;  // [partial sums, key heads, kCountersPerTile], zeroed
+  int32_t* turns_taken;         // [packs, tiles, kCountersPerTile], zeroed
 };
 
 // Each warp owns a slice of a sum and counts for itself, so that no block-wide barrier is needed.

@@ -1,26 +1,11 @@
-// A block's part in the backward pass: its steps, its turns, and what it does with dK and dV.
-//
-// Blocks start in the order of their indices, and only ever wait for lower ones.
+// A block's part in the backward pass: its steps, and what it does with its sums.
 #pragma once
 
 #include "attention/gpu/query_rows.cuh"
 #include "attention/gpu/softmax_gradient.cuh"
+#include "attention/gpu/turns.cuh"
 
 namespace treefold::gpu {
-
-// The whole warp calls these two.
-TREEFOLD_DEVICE void wait_for_count(const int32_t* counter, int32_t count) {
-  int32_t seen;
-  do {
-    asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-  } while (seen < count);
-  __syncwarp();
-}
-
-TREEFOLD_DEVICE void count_one(int32_t* counter) {
-  __syncwarp();
-  if (lane() == 0) asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");
-}
 
 // A query tile and a pack of heads. A task goes through its tiles from the last one down.
 struct Step {
@@ -50,14 +35,9 @@ class BlockTask {
     if (++step.pack == (key_head + 1) * packs) step = {step.tile - 1, key_head * packs};
   }
 
-  // Neither masked nor capped.
-  [[nodiscard]] TREEFOLD_DEVICE bool is_plain(Step step) const {
-    return arguments_.logits.cap == 0 && !task.masked(step.tile);
-  }
-
   // Indexes the statistics, the sums of dQ and the turns taken.
-  [[nodiscard]] TREEFOLD_DEVICE int64_t index_of(Step step) const {
-    return int64_t{step.pack} * arguments_.tile_count + step.tile;
+  [[nodiscard]] TREEFOLD_DEVICE int32_t index_of(Step step) const {
+    return step.pack * arguments_.tile_count + step.tile;
   }
 
   [[nodiscard]] TREEFOLD_DEVICE bool in_context() const {
@@ -76,32 +56,26 @@ class BlockTask {
     return {first, {end(first), end(first + 8)}};
   }
 
-  // Adds a warp's sum to those of the key tile's earlier parts. `slice` places its 16 rows within
-  // the tile's rows of dK, then of dV.
-  template <int kKeys, int kWidth, int kColumns>
-  TREEFOLD_DEVICE void join_parts(Fragment<kColumns>& sum, int slice) const {
-    float4* const partial = reinterpret_cast<float4*>(arguments_.partial_sums) + lane() +
-                            (partial_index() * 2 * kKeys + slice * kWarpRows) * kWidth / 4;
-    if (task.part > 0) {
-#pragma unroll
-      for (int i = 0; i < sum.kSize / 4; ++i) sum.add_quad(i, __ldcg(partial + i * kWarpThreads));
-    }
-    if (!is_last_part()) {
-#pragma unroll
-      for (int i = 0; i < sum.kSize / 4; ++i) __stcg(partial + i * kWarpThreads, sum.quad(i));
-    }
-  }
-
-  // Writes the sums that a warp holds for the 16 keys from `warp_row`, or hands them on.
+  // Writes the sums that a warp holds for the 16 keys from `warp_row`, or leaves them for the key
+  // tile's next part. Unless the pass is deterministic, parts go in the order in which they finish.
   template <class T, int kKeys, int kWidth, bool kHasDk, bool kHasDv, int kColumns>
   TREEFOLD_DEVICE void finish(Fragment<kColumns>& dk, Fragment<kColumns>& dv, int warp,
                               int warp_row) const {
     if (task.parts > 1) {
-      int32_t* const done = arguments_.parts_done + partial_index() * kCountersPerTile + warp;
-      if (task.part > 0) wait_for_count(done, task.part);
-      if constexpr (kHasDk) join_parts<kKeys, kWidth>(dk, warp_row / kWarpRows);
-      if constexpr (kHasDv) join_parts<kKeys, kWidth>(dv, (kKeys + warp_row) / kWarpRows);
-      if (!is_last_part()) return count_one(done);
+      const int64_t index = int64_t{task.partial_sum} * arguments_.attention.heads.keys + key_head;
+      PartCounters& counters = arguments_.part_counters[index * kCountersPerTile + warp];
+      int32_t part = task.part;
+      if (arguments_.turns == nullptr)
+        part = uniform(lane() == 0 ? atomicAdd(&counters.finished, 1) : 0);
+      if (part > 0) wait_for_count(&counters.summed, part);
+      float* const sums = arguments_.partial_sums + (index * 2 * kKeys + warp_row) * kWidth;
+      if constexpr (kHasDk) join(dk, sums, part);
+      if constexpr (kHasDv) join(dv, sums + kKeys * kWidth, part);
+      if (part + 1 < task.parts) {
+        fence_counts();
+        raise_count(&counters.summed);
+        return;
+      }
     }
     const Attention& attention = arguments_.attention;
     const KeysValues& kv = arguments_.gradients.kv;
@@ -112,10 +86,17 @@ class BlockTask {
   }
 
  private:
-  [[nodiscard]] TREEFOLD_DEVICE bool is_last_part() const { return task.part + 1 == task.parts; }
-
-  [[nodiscard]] TREEFOLD_DEVICE int64_t partial_index() const {
-    return int64_t{task.partial_sum} * arguments_.attention.heads.keys + key_head;
+  template <int kColumns>
+  TREEFOLD_DEVICE void join(Fragment<kColumns>& sum, float* partial_sum, int32_t part) const {
+    float4* const quads = reinterpret_cast<float4*>(partial_sum) + lane();
+    if (part > 0) {
+#pragma unroll
+      for (int i = 0; i < sum.kSize / 4; ++i) sum.add_quad(i, __ldcg(quads + i * kWarpThreads));
+    }
+    if (part + 1 < task.parts) {
+#pragma unroll
+      for (int i = 0; i < sum.kSize / 4; ++i) __stcg(quads + i * kWarpThreads, sum.quad(i));
+    }
   }
 
   template <class T, int kColumns>
@@ -138,35 +119,6 @@ class BlockTask {
  public:
   const int32_t key_head;
   const KeyTask task;
-};
-
-// In a deterministic pass, makes a warp add to dQ in the plan's order. The whole warp calls it.
-class TurnKeeper {
- public:
-  TREEFOLD_DEVICE TurnKeeper(const BackwardArguments& arguments, const KeyTask& task, int warp)
-      : arguments_(arguments), warp_(warp), turn_(task.first_turn) {}
-
-  [[nodiscard]] TREEFOLD_DEVICE bool active() const { return arguments_.turns != nullptr; }
-
-  // Passes on the turn that it holds first, so that no block waits while it holds one.
-  TREEFOLD_DEVICE void take(int32_t tile, int64_t index) {
-    if (!active()) return;
-    pass();
-    if (tile < arguments_.turns[turn_].tile_begin) ++turn_;
-    held_ = arguments_.turns_taken + index * kCountersPerTile + warp_;
-    wait_for_count(held_, arguments_.turns[turn_].earlier);
-  }
-
-  TREEFOLD_DEVICE void pass() {
-    if (held_ != nullptr) count_one(held_);
-    held_ = nullptr;
-  }
-
- private:
-  const BackwardArguments& arguments_;
-  int warp_;
-  int32_t turn_;
-  int32_t* held_ = nullptr;
 };
 
 // Adds a warp's transposed block of dQ to the sums, which `dq_offset` lays out.

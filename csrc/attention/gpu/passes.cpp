@@ -16,7 +16,7 @@ constexpr int32_t kMaxPackLog2 = 3;
 
 // A small batch is cut finer, to give every multiprocessor a few tasks, but not below the size at
 // which starting a task costs as much as its work.
-constexpr int32_t kTasksPerMultiprocessor = 3;
+constexpr int32_t kTasksPerMultiprocessor = 6;
 constexpr int32_t kMinTaskRows = 2048;
 
 template <class T>
@@ -102,7 +102,10 @@ void ForwardPass::run(const Attention& attention, std::byte* tables, std::byte* 
 
 BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, Heads heads, int32_t window,
                            bool deterministic, int32_t task_rows)
-    : Pass(forest, heads), kernel_(kernel), deterministic_(deterministic) {
+    : Pass(forest, heads),
+      kernel_(kernel),
+      windowed_(window != kNoWindow),
+      deterministic_(deterministic) {
   const double rows_per_task = visible_pairs(forest, window) * heads.queries / kernel.keys /
                                (kTasksPerMultiprocessor * multiprocessors());
   if (rows_per_task < task_rows) {
@@ -123,7 +126,7 @@ BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, Heads he
 
   const size_t tiles = static_cast<size_t>(tile_count_) * (heads.queries >> rows_.pack_log2);
   const size_t sums = static_cast<size_t>(plan.partial_sums) * heads.keys;
-  parts_done_ = scratch_.reserve(sums * kCountersPerTile * sizeof(int32_t));
+  part_counters_ = scratch_.reserve(sums * kCountersPerTile * sizeof(PartCounters));
   turns_taken_ = scratch_.reserve(deterministic ? tiles * kCountersPerTile * sizeof(int32_t) : 0);
   counter_bytes_ = scratch_.bytes();
   statistics_ = scratch_.reserve(tiles * kernel.query_rows / 16 * sizeof(RowStatistics<16>));
@@ -140,6 +143,7 @@ void BackwardPass::run(const Attention& attention, const Gradients& gradients, s
                   .gradients = gradients,
                   .rows = rows_,
                   .logits = base_two(attention),
+                  .windowed = windowed_,
                   .task_count = task_count_,
                   .tile_count = tile_count_,
                   .tasks = at<KeyTask>(tables, tasks_),
@@ -149,7 +153,7 @@ void BackwardPass::run(const Attention& attention, const Gradients& gradients, s
                   .statistics = scratch + statistics_,
                   .dq_sums = at<float>(scratch, dq_sums_),
                   .partial_sums = at<float>(scratch, partial_sums_),
-                  .parts_done = at<int32_t>(scratch, parts_done_),
+                  .part_counters = at<PartCounters>(scratch, part_counters_),
                   .turns_taken = at<int32_t>(scratch, turns_taken_)},
                  stream);
 }

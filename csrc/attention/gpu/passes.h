@@ -66,10 +66,10 @@ class BackwardPass : public Pass {
 
  private:
   BackwardKernel kernel_;
-  bool deterministic_;
+  bool windowed_, deterministic_;
   int32_t task_count_, tile_count_;
   size_t tasks_, turns_, first_key_, end_;
-  size_t parts_done_, turns_taken_, counter_bytes_, statistics_, dq_sums_, partial_sums_;
+  size_t part_counters_, turns_taken_, counter_bytes_, statistics_, dq_sums_, partial_sums_;
 };
 
 }  // namespace treefold::gpu

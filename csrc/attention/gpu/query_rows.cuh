@@ -104,7 +104,8 @@ __global__ void __launch_bounds__(2 * kRows)
   for (int i = 0; i < dq.kSize; i += 4) {
     // Columns 8 apart are neighbours in memory, so the cache serves every second load.
 #pragma unroll
-    for (int j = 0; j < 4; ++j) dq[i + j] = __ldg(sums + dq_offset<kRows>(j / 2 * 8, 2 * i + j % 2));
+    for (int j = 0; j < 4; ++j)
+      dq[i + j] = __ldg(sums + dq_offset<kRows>(j / 2 * 8, 2 * i + j % 2));
   }
 
 #pragma unroll

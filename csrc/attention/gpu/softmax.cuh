@@ -103,6 +103,11 @@ class SoftmaxState {
     }
   }
 
+  // In any of the warp's rows, at the last `raise_max`. Far along a row it seldom does.
+  [[nodiscard]] TREEFOLD_DEVICE bool max_moved() const {
+    return __any_sync(kAllLanes, decay_[0] != 1 || decay_[1] != 1);
+  }
+
   // Brings what was summed under the last maximum to the current one.
   template <int kColumns>
   TREEFOLD_DEVICE void rescale(Fragment<kColumns>& out) const {

@@ -29,59 +29,83 @@ class ColumnValues {
   Four fours_[kRows / 16];
 };
 
-// A tile with no mask and no cap takes two steps, so that the first need not wait for dP.
-template <int kRows>
-TREEFOLD_DEVICE void recompute_weights(Fragment<kRows>& scores, const Logits& logits,
-                                       const ColumnValues<float, kRows>& lse) {
-#pragma unroll
-  for (int i = 0; i < scores.kSize; ++i) scores[i] = fast_exp2(fmaf(scores[i], logits.unit, -lse[i]));
-}
-
-template <int kRows>
-TREEFOLD_DEVICE void weight_gradients(const Fragment<kRows>& weights, Fragment<kRows>& dp,
-                                      const ColumnValues<float, kRows>& delta) {
-#pragma unroll
-  for (int i = 0; i < dp.kSize; ++i) dp[i] = weights[i] * (dp[i] - delta[i]);
-}
-
 // The keys of a thread's two rows.
 struct KeyPair {
   int32_t first;  // the second lies 8 further
   int32_t end[2];
 };
 
-// Both steps, for any tile.
+// One query tile against a warp's keys. It takes two steps, so that the first need not wait for dP.
 template <class T, int kRows>
-TREEFOLD_DEVICE void masked_weight_gradients(Fragment<kRows>& scores, Fragment<kRows>& dp,
-                                             const BackwardArguments& arguments,
-                                             const RowStatistics<kRows>& statistics, int tile,
-                                             const KeyPair& keys) {
-  const Logits& logits = arguments.logits;
-  const Rows& rows = arguments.rows;
-  const int tile_begin = rows.context + tile * rows.token(kRows);
-  const auto compute = [&](auto capped) {
+struct SoftmaxGradient {
+  const BackwardArguments& arguments;
+  const RowStatistics<kRows>& statistics;
+  const KeyPair& keys;
+  int tile;
+  bool masked;
+
+  // S to P. Under a cap the second step needs S itself, and so does all the work.
+  TREEFOLD_DEVICE void start(Fragment<kRows>& scores) const {
+    if (capped()) return;
     const ColumnValues lse(statistics.lse);
+    float unit = arguments.logits.unit;
+    if (__builtin_expect(masked, 0)) {
+      if (arguments.windowed) {
+        mask<true>(scores, unit);
+      } else {
+        mask<false>(scores, unit);
+      }
+      unit = 1;
+    }
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) scores[i] = fast_exp2(fmaf(scores[i], unit, -lse[i]));
+  }
+
+  // dP to dS.
+  TREEFOLD_DEVICE void finish(Fragment<kRows>& scores, Fragment<kRows>& dp) const {
     const ColumnValues delta(statistics.delta);
+    if (__builtin_expect(!capped(), 1)) {
+#pragma unroll
+      for (int i = 0; i < dp.kSize; ++i) dp[i] = scores[i] * (dp[i] - delta[i]);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < dp.kSize; ++i) {
+      scores[i] = tanh_for<T>(scores[i] * arguments.logits.cap_input);
+      dp[i] = (dp[i] - delta[i]) * fmaf(-scores[i], scores[i], 1);
+    }
+    float unit = arguments.logits.cap;
+    if (masked) {
+      mask<true>(scores, unit);
+      unit = 1;
+    }
+    const ColumnValues lse(statistics.lse);
+#pragma unroll
+    for (int i = 0; i < dp.kSize; ++i) {
+      scores[i] = fast_exp2(fmaf(scores[i], unit, -lse[i]));
+      dp[i] *= scores[i];
+    }
+  }
+
+  [[nodiscard]] TREEFOLD_DEVICE bool capped() const { return arguments.logits.cap != 0; }
+
+  // Scores to logits, rounded as in the forward pass.
+  template <bool kWindowed>
+  TREEFOLD_DEVICE void mask(Fragment<kRows>& scores, float unit) const {
+    // Counted in packed rows from the thread's first column, every query is a constant.
+    const Rows& rows = arguments.rows;
+    const int origin = rows.context * rows.pack() + tile * kRows + scores.column_of(0);
+    const auto place = [&](int token) { return token * rows.pack() - origin; };
     const ColumnValues first_keys(statistics.first_key);
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       const int half = scores.half_of(i);
-      const float score = capped ? tanh_for<T>(scores[i] * logits.cap_input) : scores[i];
-      const float logit = __fmul_rn(score, capped ? logits.cap : logits.unit);
-      const bool seen = sees(tile_begin + rows.token(scores.column_of(i)), first_keys[i],
-                             keys.first + 8 * half, keys.end[half]);
-      scores[i] = fast_exp2(hide_unless(seen, logit - lse[i]));
-      dp[i] = scores[i] * (dp[i] - delta[i]);
-      if (capped) dp[i] *= fmaf(-score, score, 1);
+      const int key = place(keys.first + 8 * half);
+      const bool seen = sees(scores.column_offset(i), kWindowed ? place(first_keys[i]) : key, key,
+                             place(keys.end[half]));
+      scores[i] = hide_unless(seen, __fmul_rn(scores[i], unit));
     }
-  };
-  if (logits.cap != 0) {
-    // Or the compiler would load all statistics ahead of the branch, and spill them.
-    asm volatile("" ::: "memory");
-    compute(std::true_type{});
-  } else {
-    compute(std::false_type{});
   }
-}
+};
 
 }  // namespace treefold::gpu

@@ -59,13 +59,13 @@ struct Backward {
     if (threadIdx.x < kVectors) {
       const auto* statistics = static_cast<const uint4*>(arguments.statistics);
       start_copy(reinterpret_cast<uint4*>(&shared.statistics) + threadIdx.x,
-                 statistics + block.index_of(step) * kVectors + threadIdx.x, true);
+                 statistics + int64_t{block.index_of(step)} * kVectors + threadIdx.x, true);
     }
   }
 
   TREEFOLD_DEVICE void add_dq(Step step, int warp, TurnKeeper& turns) const {
     const int64_t index = block.index_of(step);
-    turns.take(step.tile, index);
+    turns.take(step.tile, block.index_of(step), [] {});
     for (int column = warp * kWarpRows; column < kSize; column += kWarps * kWarpRows) {
       Fragment<kRows> dq;
       dq.clear();
@@ -99,12 +99,10 @@ struct Backward {
       wait_for_copies();
       add_row_products(scores, shared.k, warp_row, shared.q);
       if (sums_dk) add_row_products(dp, shared.v, warp_row, shared.d_out);
-      if (block.is_plain(step)) {
-        recompute_weights(scores[0], arguments.logits, ColumnValues(shared.statistics.lse));
-        weight_gradients(scores[0], dp[0], ColumnValues(shared.statistics.delta));
-      } else {
-        masked_weight_gradients<T>(scores[0], dp[0], arguments, shared.statistics, step.tile, keys);
-      }
+      const SoftmaxGradient<T, kRows> gradient{arguments, shared.statistics, keys, step.tile,
+                                               block.task.masked(step.tile)};
+      gradient.start(scores[0]);
+      gradient.finish(scores[0], dp[0]);
 
       Operand<T, kRows> p[1];
       Operand<T, kRows> ds[1];
@@ -120,7 +118,7 @@ struct Backward {
       if (block.has(step)) load_queries(step);
       add_dq(summed, warp, turns);
     }
-    turns.pass();
+    turns.pass([] {});
 
     if constexpr (!kSharesKeys) {
       block.finish<T, kKeys, kSize, true, true>(dk[0], dv[0], warp, warp_row);

@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpThreads)
       states[i].raise_max(scores[i], unit);
       states[i].template weigh<0, kKeys / 2>(scores[i], unit);
       weights[i].round_from(scores[i]);
-      states[i].rescale(out[i]);
+      if (states[i].max_moved()) states[i].rescale(out[i]);
     }
     add_product(out, weights, shared.v);
   }

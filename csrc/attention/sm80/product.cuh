@@ -13,8 +13,9 @@ template <bool kAcross, bool kTransposed, class Tile>
 TREEFOLD_DEVICE void read_block(uint32_t (&r)[4], const Tile& tile, int row, int column) {
   const int first = lane() / 8 % 2 * 8;
   const int second = lane() / 16 * 8;
-  const uint32_t address = shared_address(
-      &tile.values[row + lane() % 8 + (kAcross ? second : first)][column + (kAcross ? first : second)]);
+  const uint32_t address =
+      shared_address(&tile.values[row + lane() % 8 + (kAcross ? second : first)]
+                                 [column + (kAcross ? first : second)]);
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
@@ -28,10 +29,10 @@ TREEFOLD_DEVICE void read_block(uint32_t (&r)[4], const Tile& tile, int row, int
   }
 }
 
-#define TREEFOLD_MMA(type)                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                  \
+#define TREEFOLD_MMA(type)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                        \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 // The 16 columns of `d` from `column` += a b, over 16 terms.

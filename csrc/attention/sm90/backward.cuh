@@ -88,25 +88,22 @@ struct Backward {
     TurnKeeper turns(arguments, block.task, group);
     Ring<1>& ring = shared.dq_rings[group];
     Slot<1> slot;
-    for (Step step = block.first_step(); block.has(step); block.advance(step)) {
-      const int64_t index = block.index_of(step);
-      if (turns.active()) {
-        turns.take(step.tile, index);
-        fence_global_copies();
-      }
+    const auto settle = [] {
+      wait_additions_done<0>();
+      fence_global_copies();
+    };
+    for (Step step = block.first_step(); block.has(step); block.advance(step), slot.advance()) {
+      const int32_t index = block.index_of(step);
+      turns.take(step.tile, index, settle);
+      if (turns.active()) fence_global_copies();
       ring.wait_full(slot);
       if (elected()) {
         start_adding(dq_piece(arguments, index, group), shared.dq[group]);
         wait_additions_read<0>();
       }
       ring.release(slot);
-      slot.advance();
-      if (turns.active()) {
-        wait_additions_done<0>();
-        fence_global_copies();
-        turns.pass();
-      }
     }
+    turns.pass(settle);
   }
 
   // One of the two computing warpgroups.
@@ -118,7 +115,7 @@ struct Backward {
           shared_(kernel.shared),
           block_(arguments_),
           warp_(warp),
-          group_(warp / kGroupWarps),
+          group_(kSplitsKeys ? warp / kGroupWarps : !kSumsDk),
           baton_(group_),
           step_(block_.first_step()),
           dq_step_(step_),
@@ -145,7 +142,7 @@ struct Backward {
           sum<false>();
           publish_dq();
         }
-        turns_.pass();
+        if constexpr (!kStaged) turns_.pass([] {});
       }
       BlockTask(arguments_).finish<T, kKeys, kWidth, kSumsDk, kSumsDv>(dk_, dv_, warp_, warp_row());
     }
@@ -159,7 +156,6 @@ struct Backward {
       const int group_row = kSplitsKeys ? group_ * kGroupRows : 0;
       Fragment<kRows> scores;
       Fragment<kRows> dp;
-      const RowStatistics<kRows>& statistics = shared_.statistics[slot_.stage];
       shared_.query_ring.wait_full(slot_);
       // ptxas reuses no register of a product until all have finished.
       if constexpr (!kFirst) wait_sums();
@@ -175,15 +171,12 @@ struct Backward {
         publish_dq();
       }
 
-      const bool plain = block_.is_plain(step_);
+      const SoftmaxGradient<T, kRows> gradient{arguments_, shared_.statistics[slot_.stage], keys_,
+                                               step_.tile, block_.task.masked(step_.tile)};
       wait_products<kSumsDk ? 1 : 0>(scores);
-      if (plain) recompute_weights(scores, arguments_.logits, ColumnValues(statistics.lse));
+      gradient.start(scores);
       if constexpr (kSumsDk) wait_products<0>(dp, scores);
-      if (plain) {
-        weight_gradients(scores, dp, ColumnValues(statistics.delta));
-      } else {
-        masked_weight_gradients<T>(scores, dp, arguments_, statistics, step_.tile, keys_);
-      }
+      gradient.finish(scores, dp);
 
       if constexpr (kSumsDv) p_.round_from(scores);
       if constexpr (kSumsDk) {
@@ -203,7 +196,7 @@ struct Backward {
     TREEFOLD_DEVICE void sum() {
       const int whole = weighed_ - 2 + group_ + !kWithSums;
       const auto& ds = shared_.ds[whole & 1];
-      if (!kStaged && whole >= 0) turns_.take(dq_step_.tile, block_.index_of(dq_step_));
+      if (!kStaged && whole >= 0) turns_.take(dq_step_.tile, block_.index_of(dq_step_), [] {});
       baton_.take();
 #pragma unroll
       for (int first = 0; first < kPieces; first += 2) {

@@ -19,7 +19,7 @@ struct ForwardConfig {
   static constexpr int kQueryStages = kSize <= 128 ? 2 : 1;
 
   // Weights computed before the last tile's P V is awaited: enough to last until it has finished.
-  static constexpr int kEarlyWeights = kKeys / 8;
+  static constexpr int kEarlyWeights = kSize == 64 ? 0 : kSize <= 128 ? kKeys / 8 : 3 * kKeys / 8;
 };
 
 template <class T, int kSize>

@@ -160,9 +160,9 @@ struct Forward {
         const int flags = uniform(keys.flags);
         last = flags & kLast;
         wait_products<overlap ? 1 : 0>(scores);
-        const float unit = cap_and_mask<T>(scores, arguments, flags & kMasked, tile.begin, warp_row,
-                                           keys.begin,
-                                           shared.key_ends[k_slot.stage].values + (keys.begin & 3));
+        const float unit =
+            cap_and_mask<T>(scores, arguments, flags & kMasked, tile.begin, warp_row, keys.begin,
+                            shared.key_ends[k_slot.stage].values + (keys.begin & 3));
         shared.k_ring.release(k_slot);
         state.raise_max(scores, unit);
         constexpr int kEarly = Config::kEarlyWeights;
@@ -226,8 +226,8 @@ ForwardKernel forward_kernel() {
     const ForwardMaps maps{
         map_queries(attention.q, arguments.rows, heads.queries, heads.key_size, Block::kRows),
         map_keys(attention, arguments.rows, Block::kKeys)};
-    launch(forward<Config>, std::min<int64_t>(arguments.work_count(), multiprocessors()), Block::kThreads,
-           sizeof(typename Block::Shared), stream, arguments, maps);
+    launch(forward<Config>, std::min<int64_t>(arguments.work_count(), multiprocessors()),
+           Block::kThreads, sizeof(typename Block::Shared), stream, arguments, maps);
   };
   return {Block::kRows, Block::kKeys, Block::kSize, start};
 }

@@ -14,7 +14,6 @@ static Kernels kernels_of() {
 
 template <>
 Kernels kernels<TREEFOLD_HEAD_SIZE>(DType dtype) {
-
   return dtype == DType::kFloat16 ? kernels_of<__half>() : kernels_of<__nv_bfloat16>();
 }
 

@@ -13,8 +13,8 @@ namespace {
 PFN_cuTensorMapEncodeTiled_v12000 encoder() {
   static void* const function = [] {
     void* found = nullptr;
-    gpu::check(
-        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault));
+    gpu::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000,
+                                                cudaEnableDefault));
     if (found == nullptr) throw std::runtime_error("CUDA: the driver is older than version 12");
     return found;
   }();
@@ -40,11 +40,11 @@ CUtensorMap encode(const Tensor& tensor, Extent whole, int tile_heads, int tile_
   const std::array<cuuint32_t, 3> box = {kPanelColumns, static_cast<cuuint32_t>(tile_heads),
                                          static_cast<cuuint32_t>(tile_tokens)};
   const std::array<cuuint32_t, 3> steps = {1, 1, 1};
-  const CUresult status = encoder()(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, extents.size(), tensor.data, extents.data(),
-      strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, extents.size(), tensor.data, extents.data(),
+                strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("CUDA: cuTensorMapEncodeTiled failed with " + std::to_string(status));
   }
