@@ -23,6 +23,14 @@ TREEFOLD_DEVICE int lane() { return threadIdx.x % kWarpThreads; }
 TREEFOLD_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 TREEFOLD_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpThreads); }
 
+// All of the block's dynamic shared memory, aligned as swizzled tiles need.
+extern __shared__ __align__(1024) uint8_t shared_bytes[];
+
+template <class Layout>
+TREEFOLD_DEVICE Layout& shared_memory() {
+  return *reinterpret_cast<Layout*>(shared_bytes);
+}
+
 TREEFOLD_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numbers>
 
 #include "attention/attention.h"
 #include "forest/backward_plan.h"
@@ -28,6 +29,8 @@ struct Rows {
     return (pack_index << pack_log2) + (row & (pack() - 1));
   }
 };
+
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // Turns q.k into a base-2 logit.
 struct Logits {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <numbers>
 
 #include "attention/gpu/runtime.h"
 
@@ -31,7 +30,6 @@ Rows pack_rows(const Forest& forest, Heads heads) {
 }
 
 Logits base_two(const Attention& attention) {
-  constexpr float kLog2E = std::numbers::log2e_v<float>;
   return {attention.scale * kLog2E, attention.softcap * kLog2E,
           attention.softcap > 0 ? attention.scale / attention.softcap : 0};
 }

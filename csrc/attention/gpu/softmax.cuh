@@ -9,8 +9,6 @@
 
 namespace treefold::gpu {
 
-inline constexpr float kLog2E = 1.4426950408889634F;
-
 TREEFOLD_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

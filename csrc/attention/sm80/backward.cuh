@@ -15,8 +15,8 @@ template <class Config>
 struct Backward {
   using T = typename Config::Element;
   static constexpr int kSize = Config::kHeadSize;
-  static constexpr int kRows = Config::kRows;
-  static constexpr int kKeys = Config::kKeys;
+  static constexpr int kRows = Config::kBackward.rows;
+  static constexpr int kKeys = Config::kBackward.keys;
 
   // Registers hold both sums of a wide head no longer, so two warps share 16 keys.
   static constexpr bool kSharesKeys = kSize > 128;
@@ -133,8 +133,7 @@ struct Backward {
 template <class Config>
 __global__ void __launch_bounds__(Backward<Config>::kThreads)
     backward(const __grid_constant__ BackwardArguments arguments) {
-  extern __shared__ __align__(16) uint8_t padded_tiles[];
-  auto& shared = *reinterpret_cast<typename Backward<Config>::Shared*>(padded_tiles);
+  auto& shared = shared_memory<typename Backward<Config>::Shared>();
   Backward<Config>{arguments, shared, BlockTask(arguments)}.run();
 }
 

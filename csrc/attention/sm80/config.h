@@ -3,32 +3,36 @@
 
 namespace treefold::sm80 {
 
-template <class T, int kSize>
-struct ForwardConfig {
-  using Element = T;
-  static constexpr bool kFloat = sizeof(T) == 4;
-  static constexpr int kHeadSize = kSize;
-  static constexpr int kWarps = 4;
-
-  // Blocks of 16 rows a warp. Two halve the reads of K and V, where registers allow.
-  static constexpr int kBlocks = kFloat || kSize > 128 ? 1 : 2;
-  static constexpr int kKeys = kFloat ? 16 : kSize == 256 ? 32 : 64;
+struct ForwardShape {
+  int warps;
+  int blocks;  // of 16 rows, in each warp; two halve the reads of K and V, where registers allow
+  int keys;
 };
 
-// Half the warps, for float32's widest rows.
-template <>
-struct ForwardConfig<float, 256> : ForwardConfig<float, 192> {
-  static constexpr int kHeadSize = 256;
-  static constexpr int kWarps = 2;
+constexpr ForwardShape forward_shape(int head_size, bool is_float) {
+  if (is_float) return {head_size == 256 ? 2 : 4, 1, 16};
+  if (head_size <= 128) return {4, 2, 64};
+  return {4, 1, head_size == 192 ? 64 : 32};
+}
+
+struct BackwardShape {
+  int rows;
+  int keys;
 };
 
+constexpr BackwardShape backward_shape(int head_size, bool is_float) {
+  if (is_float && head_size <= 128) return {16, 64};
+  if (is_float) return {16, head_size == 192 ? 32 : 16};
+  if (head_size <= 128) return {head_size == 64 ? 64 : 32, 128};
+  return {head_size == 192 ? 32 : 16, 64};
+}
+
 template <class T, int kSize>
-struct BackwardConfig {
+struct Config {
   using Element = T;
-  static constexpr bool kFloat = sizeof(T) == 4;
   static constexpr int kHeadSize = kSize;
-  static constexpr int kRows = kFloat || kSize == 256 ? 16 : kSize == 64 ? 64 : 32;
-  static constexpr int kKeys = (kSize <= 128 ? 128 : 64) / (kFloat ? (kSize == 256 ? 4 : 2) : 1);
+  static constexpr ForwardShape kForward = forward_shape(kSize, sizeof(T) == 4);
+  static constexpr BackwardShape kBackward = backward_shape(kSize, sizeof(T) == 4);
 };
 
 }  // namespace treefold::sm80

@@ -13,22 +13,21 @@ namespace treefold::sm80 {
 template <class Config>
 struct ForwardShared {
   using T = typename Config::Element;
-  static constexpr int kRows = Config::kWarps * Config::kBlocks * kWarpRows;
+  static constexpr int kRows = Config::kForward.warps * Config::kForward.blocks * kWarpRows;
 
   Tile<T, kRows, Config::kHeadSize> q;
-  Tile<T, Config::kKeys, Config::kHeadSize> k;
-  Tile<T, Config::kKeys, Config::kHeadSize> v;
+  Tile<T, Config::kForward.keys, Config::kHeadSize> k;
+  Tile<T, Config::kForward.keys, Config::kHeadSize> v;
 };
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kWarps* kWarpThreads)
+__global__ void __launch_bounds__(Config::kForward.warps* kWarpThreads)
     forward(const __grid_constant__ ForwardArguments arguments) {
   using T = typename Config::Element;
-  constexpr int kThreads = Config::kWarps * kWarpThreads;
-  constexpr int kBlocks = Config::kBlocks;  // of 16 rows, in each warp
-  constexpr int kKeys = Config::kKeys;
-  extern __shared__ __align__(16) uint8_t padded_tiles[];
-  auto& shared = *reinterpret_cast<ForwardShared<Config>*>(padded_tiles);
+  constexpr int kThreads = Config::kForward.warps * kWarpThreads;
+  constexpr int kBlocks = Config::kForward.blocks;  // of 16 rows, in each warp
+  constexpr int kKeys = Config::kForward.keys;
+  auto& shared = shared_memory<ForwardShared<Config>>();
   const Attention& attention = arguments.attention;
   const KeysValues& kv = attention.kv;
   const Heads& heads = attention.heads;
@@ -90,10 +89,10 @@ ForwardKernel forward_kernel() {
   using Shared = ForwardShared<Config>;
   static_assert(sizeof(Shared) <= kSharedBytes);
   const auto start = [](const ForwardArguments& arguments, Stream stream) {
-    launch(forward<Config>, arguments.work_count(), Config::kWarps * kWarpThreads, sizeof(Shared),
-           stream, arguments);
+    launch(forward<Config>, arguments.work_count(), Config::kForward.warps * kWarpThreads,
+           sizeof(Shared), stream, arguments);
   };
-  return {Shared::kRows, Config::kKeys, Config::kHeadSize, start};
+  return {Shared::kRows, Config::kForward.keys, Config::kHeadSize, start};
 }
 
 }  // namespace treefold::sm80

@@ -10,12 +10,12 @@ concept Half = sizeof(T) == 2;
 
 // The four 8x8 quarters of a 16x16 block, down first or across first.
 template <bool kAcross, bool kTransposed, class Tile>
-TREEFOLD_DEVICE void read_block(uint32_t (&r)[4], const Tile& tile, int row, int column) {
+TREEFOLD_DEVICE void read_block(uint32_t (&r)[4], const Tile& tile, int top, int left) {
   const int first = lane() / 8 % 2 * 8;
   const int second = lane() / 16 * 8;
   const uint32_t address =
-      shared_address(&tile.values[row + lane() % 8 + (kAcross ? second : first)]
-                                 [column + (kAcross ? first : second)]);
+      shared_address(&tile.values[top + lane() % 8 + (kAcross ? second : first)]
+                                 [left + (kAcross ? first : second)]);
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])

@@ -20,9 +20,9 @@ template <class Config>
 struct Backward {
   using T = typename Config::Element;
   static constexpr int kSize = Config::kHeadSize;
-  static constexpr int kRows = Config::kRows;
-  static constexpr int kKeys = Config::kKeys;
-  static constexpr int kStages = Config::kStages;
+  static constexpr int kRows = Config::kBackward.rows;
+  static constexpr int kKeys = Config::kBackward.keys;
+  static constexpr int kStages = Config::kBackward.stages;
   static constexpr int kPanels = Tile<kKeys, kSize>::kPanels;
   static constexpr int kWidth = kPanels * kPanelColumns;
   static constexpr int kThreads = 3 * kGroupThreads;
@@ -115,7 +115,7 @@ struct Backward {
           shared_(kernel.shared),
           block_(arguments_),
           warp_(warp),
-          group_(kSplitsKeys ? warp / kGroupWarps : !kSumsDk),
+          group_(kSplitsKeys ? warp / kGroupWarps : int{!kSumsDk}),
           baton_(group_),
           step_(block_.first_step()),
           dq_step_(step_),
@@ -304,15 +304,13 @@ template <class Config>
 __global__ void __launch_bounds__(Backward<Config>::kThreads, 1)
     backward(const __grid_constant__ BackwardArguments arguments,
              const __grid_constant__ BackwardMaps maps) {
-  extern __shared__ __align__(1024) uint8_t memory[];
-  Backward<Config>{arguments, maps, *reinterpret_cast<typename Backward<Config>::Shared*>(memory)}
-      .run();
+  Backward<Config>{arguments, maps, shared_memory<typename Backward<Config>::Shared>()}.run();
 }
 
 template <class Config>
 BackwardKernel backward_kernel() {
   using Block = Backward<Config>;
-  static_assert(sizeof(typename Block::Shared) <= 227 * 1024);
+  static_assert(sizeof(typename Block::Shared) <= kSharedBytes);
   const auto start = [](const BackwardArguments& arguments, Stream stream) {
     const Attention& attention = arguments.attention;
     const Heads& heads = attention.heads;

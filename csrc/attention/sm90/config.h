@@ -1,36 +1,44 @@
-// Tile shapes of the Hopper kernels. Registers bound them all: a thread of one of two warpgroups
-// has 240, and of one of three 160, of which ptxas keeps 24 out of the products' reach.
+// Tile shapes of the Hopper kernels, by head size. Registers bound them: a thread has about 240
+// with two computing warpgroups and 160 with three, and ptxas keeps 24 out of the products' reach.
+// Shared memory then sets the number of stages.
 #pragma once
 
 namespace treefold::sm90 {
 
-template <class T, int kSize>
-struct ForwardConfig {
-  using Element = T;
-  static constexpr int kHeadSize = kSize;
-
-  // A third warpgroup shares each K and V among more rows, which saves L2 traffic and with it
-  // power, the card's real limit. A thread holds (kSize + 1.5 kKeys) / 2 registers of products.
-  static constexpr int kGroups = kSize <= 128 ? 3 : 2;
-  static constexpr int kKeys = kSize == 64 ? 128 : kSize == 96 || kSize == 192 ? 96 : 80;
-
-  // As many as shared memory holds.
-  static constexpr int kStages = kSize <= 128 && kSize != 96 ? 3 : 2;
-  static constexpr int kQueryStages = kSize <= 128 ? 2 : 1;
-
-  // Weights computed before the last tile's P V is awaited: enough to last until it has finished.
-  static constexpr int kEarlyWeights = kSize == 64 ? 0 : kSize <= 128 ? kKeys / 8 : 3 * kKeys / 8;
+struct ForwardShape {
+  int groups;  // a third shares K and V among more rows: less L2 traffic, and so less power
+  int keys;    // a thread holds (head size + 1.5 keys) / 2 registers of O, S and P
+  int stages;
+  int query_stages;
+  int early_weights;  // computed before the last tile's P V is awaited; about as long as that takes
 };
 
+constexpr ForwardShape forward_shape(int head_size) {
+  if (head_size == 64) return {3, 128, 3, 2, 0};
+  if (head_size == 96) return {3, 96, 2, 2, 12};
+  if (head_size == 128) return {3, 80, 3, 2, 10};
+  if (head_size == 192) return {2, 96, 2, 1, 36};
+  return {2, 80, 2, 1, 30};
+}
+
+struct BackwardShape {
+  int rows;  // a thread holds this many registers of S and dP, beside at most 128 of dK and dV
+  int keys;
+  int stages;
+};
+
+constexpr BackwardShape backward_shape(int head_size) {
+  if (head_size == 64) return {96, 128, 3};
+  if (head_size <= 128) return {64, 128, 3};
+  return {64, 64, head_size == 192 ? 3 : 2};
+}
+
 template <class T, int kSize>
-struct BackwardConfig {
+struct Config {
   using Element = T;
   static constexpr int kHeadSize = kSize;
-
-  // A thread holds kRows registers of S and dP, beside at most 128 of dK and dV.
-  static constexpr int kRows = kSize == 64 ? 96 : 64;
-  static constexpr int kKeys = kSize <= 128 ? 128 : 64;
-  static constexpr int kStages = kSize == 256 ? 2 : 3;
+  static constexpr ForwardShape kForward = forward_shape(kSize);
+  static constexpr BackwardShape kBackward = backward_shape(kSize);
 };
 
 }  // namespace treefold::sm90

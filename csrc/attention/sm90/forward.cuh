@@ -22,12 +22,12 @@ template <class Config>
 struct Forward {
   using T = typename Config::Element;
   static constexpr int kSize = Config::kHeadSize;
-  static constexpr int kKeys = Config::kKeys;
-  static constexpr int kGroups = Config::kGroups;
+  static constexpr int kKeys = Config::kForward.keys;
+  static constexpr int kGroups = Config::kForward.groups;
   static constexpr int kRows = kGroups * kGroupRows;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
-  static constexpr int kStages = Config::kStages;
-  static constexpr int kQueryStages = Config::kQueryStages;
+  static constexpr int kStages = Config::kForward.stages;
+  static constexpr int kQueryStages = Config::kForward.query_stages;
 
   struct alignas(8) QueryNote {
     int32_t begin;  // kNone when the work has run out
@@ -165,7 +165,7 @@ struct Forward {
                             shared.key_ends[k_slot.stage].values + (keys.begin & 3));
         shared.k_ring.release(k_slot);
         state.raise_max(scores, unit);
-        constexpr int kEarly = Config::kEarlyWeights;
+        constexpr int kEarly = Config::kForward.early_weights;
         state.weigh<0, kEarly>(scores, unit);
 
         // Waiting here also ends the basic block, or ptxas would await the values before all this.
@@ -211,15 +211,13 @@ template <class Config>
 __global__ void __launch_bounds__(Forward<Config>::kThreads, 1)
     forward(const __grid_constant__ ForwardArguments arguments,
             const __grid_constant__ ForwardMaps maps) {
-  extern __shared__ __align__(1024) uint8_t memory[];
-  Forward<Config>{arguments, maps, *reinterpret_cast<typename Forward<Config>::Shared*>(memory)}
-      .run();
+  Forward<Config>{arguments, maps, shared_memory<typename Forward<Config>::Shared>()}.run();
 }
 
 template <class Config>
 ForwardKernel forward_kernel() {
   using Block = Forward<Config>;
-  static_assert(sizeof(typename Block::Shared) <= 227 * 1024);
+  static_assert(sizeof(typename Block::Shared) <= kSharedBytes);
   const auto start = [](const ForwardArguments& arguments, Stream stream) {
     const Attention& attention = arguments.attention;
     const Heads& heads = attention.heads;

@@ -5,12 +5,15 @@
 #include "attention/sm90/forward.cuh"
 
 namespace treefold::sm90 {
+namespace {
 
 template <class T>
-static Kernels kernels_of() {
-  return {forward_kernel<ForwardConfig<T, TREEFOLD_HEAD_SIZE>>(),
-          backward_kernel<BackwardConfig<T, TREEFOLD_HEAD_SIZE>>()};
+Kernels kernels_of() {
+  return {forward_kernel<Config<T, TREEFOLD_HEAD_SIZE>>(),
+          backward_kernel<Config<T, TREEFOLD_HEAD_SIZE>>()};
 }
+
+}  // namespace
 
 template <>
 Kernels kernels<TREEFOLD_HEAD_SIZE>(DType dtype) {

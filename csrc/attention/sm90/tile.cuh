@@ -6,6 +6,7 @@
 
 namespace treefold::sm90 {
 
+inline constexpr int kSharedBytes = 227 * 1024;
 inline constexpr int kPanelRowBytes = 128;
 
 // kRows by kColumns of 16 bits. Within a panel, 16-byte chunk c of row r lies at c ^ (r % 8).
