@@ -124,7 +124,7 @@ def _try_model(model: Any, sequences: list[Sequence]) -> tuple[str, str]:
         torch.autograd.backward(scorer(model, trial).sum())  # `score` probes a new model first
         with operators() as names:
             scorer(model, trial)
-        return _kernel(names, model.device)
+        return _kernel(names, model.device, model.dtype)
 
     folded = kernel_of(score_folded)
     if not head_matches(model, torch.from_numpy(ids)[None].to(model.device)):
@@ -132,13 +132,15 @@ def _try_model(model: Any, sequences: list[Sequence]) -> tuple[str, str]:
     return folded, kernel_of(score_unfolded)
 
 
-def _kernel(operator_names: set[str], device: torch.device) -> str:
+def _kernel(operator_names: set[str], device: torch.device, dtype: torch.dtype) -> str:
     text = " ".join(sorted(operator_names))
     if "treefold::attention" in text:
         if device.type == "cpu":
             return "treefold's CPU kernel"
-        is_hopper = torch.cuda.get_device_capability(device)[0] == 9
-        return f"treefold's {'Hopper' if is_hopper else 'GPU'} kernel"
+        from treefold.attention._cuda import family  # only a build with nvcc can import it
+
+        name = family(device, dtype).name
+        return f"treefold's {'Hopper' if name == 'sm90' else 'GPU'} kernel ({name})"
     if backends := re.findall(r"_scaled_dot_product_(?:attention_)?([a-z]+)", text):
         return f"PyTorch's SDPA ({', '.join(sorted(set(backends)))})"
     return "the model's own attention code"
