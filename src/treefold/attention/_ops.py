@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from treefold.attention import _checks, _plans
+from treefold.attention import _checks, _kept, _plans
 from treefold.attention._call import NO_WINDOW, Call, Gradients, aligned
 
 # A graph that torch.compile captured by itself would replay one forest's plan for all others.
@@ -36,13 +36,17 @@ def forward(
     deterministic: bool,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, and log2 of each softmax's denominator, which has no gradient."""
-    back_end = _back_end(q.device)
-    call = _checked_call(
-        q, k, v, context_k, context_v, sinks, table, scale, window, softcap, deterministic
-    )
-    if q.shape[0] > 0:
-        back_end.forward(call)
-    return call.out, call.lse
+
+    def compute() -> tuple[Tensor, Tensor]:
+        back_end = _back_end(q.device)
+        call = _checked_call(
+            q, k, v, context_k, context_v, sinks, table, scale, window, softcap, deterministic
+        )
+        if q.shape[0] > 0:
+            back_end.forward(call)
+        return call.out, call.lse
+
+    return _kept.kept_or(compute)
 
 
 @torch.library.custom_op("treefold::attention_backward", mutates_args=(), tags=_TAGS)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from treefold.attention import attention
+from treefold.attention._kept import KeepingLayer, keeping_contexts
 from treefold.forest import Forest, Packed
 from treefold.models._model import Model
 
@@ -65,11 +66,11 @@ class Fold:
         autocast = torch.is_autocast_enabled(q.device.type)
         dtype = torch.get_autocast_dtype(q.device.type) if autocast else v.dtype
         q, k, v = (_token_major(x).to(dtype) for x in (q, k, v))
-        out = attention(
+        out = self.kernel(
+            module,
             q,
             k,
             v,
-            self.forest if self.forest.device == q.device else self.forest.to(q.device),
             scale=options.get("scaling"),
             window=options.get("sliding_window") if self.window_from_keyword else mask.window,
             softcap=options.get("softcap") if self.caps else None,
@@ -77,17 +78,22 @@ class Fold:
         )
         return out[None]
 
+    def kernel(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        forest = self.forest if self.forest.device == q.device else self.forest.to(q.device)
+        return attention(q, k, v, forest, **options)
 
-def call_folded(model: Model, packed: Packed, fold: Fold) -> Any:
+
+def call_folded(model: Model, packed: Packed, fold: Fold, keep_attention: bool = False) -> Any:
     """The model's outputs for the packed tokens, as one row."""
     _register()
     configs = _configs(model)
+    keep = keep_attention and torch.is_grad_enabled()
     with _switched(configs), ExitStack() as stack:
         for module in model.modules:
             for name in _CHECKPOINT_FUNCTIONS:
                 if own := vars(module).get(name):
                     stack.callback(setattr, module, name, own)
-                    setattr(module, name, functools.partial(_checkpoint, own, configs))
+                    setattr(module, name, functools.partial(_checkpoint, own, configs, keep))
         ids = packed.input_ids[None]
         # Without a mask, Transformers would take every fork for the start of a new sequence.
         return model(
@@ -144,8 +150,16 @@ def _switched(configs: list[Any]) -> Iterator[None]:
 
 
 def _checkpoint(
-    own: Callable[..., Any], configs: list[Any], layer: Callable[..., Any], /, *args: Any, **kw: Any
+    own: Callable[..., Any],
+    configs: list[Any],
+    keep: bool,
+    layer: Callable[..., Any],
+    /,
+    *args: Any,
+    **kw: Any,
 ) -> Any:
     if torch.compiler.is_compiling():  # the recomputation is then part of the compiled graph
+        if keep and "context_fn" not in getattr(own, "keywords", ()):
+            kw["context_fn"] = keeping_contexts
         return own(layer, *args, **kw)
-    return own(_switched(configs)(layer), *args, **kw)
+    return own(_switched(configs)(KeepingLayer(layer) if keep else layer), *args, **kw)
