@@ -2,7 +2,8 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tr
   attention.cpp
   core.cpp
   forest.cpp
+  head.cpp
   rows.cpp
 )
-target_link_libraries(_core PRIVATE treefold_attention_cpu treefold_forest)
+target_link_libraries(_core PRIVATE treefold_attention_cpu treefold_forest treefold_head_cpu)
 install(TARGETS _core LIBRARY DESTINATION treefold)

@@ -1,4 +1,4 @@
-// The parts of treefold._core, one a file.
+// The parts of treefold._core and treefold._cuda, one a file.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -7,5 +7,7 @@ namespace treefold {
 
 void bind_forest(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
+void bind_head(nanobind::module_& module);
+void bind_gpu_head(nanobind::module_& module);
 
 }  // namespace treefold

@@ -69,3 +69,33 @@ class CpuBackward:
         instruction_set: InstructionSet,
         threads: int,
     ) -> None: ...
+
+class HeadChunk:
+    def __init__(
+        self,
+        dtype: DType,
+        rows: int,
+        vocabulary: int,
+        stride: int,
+        logits: int,
+        scale: float,
+        cap: float,
+        temperature: int,
+        first_target: int,
+        ids: int,
+        distributions: int,
+        target_values: int,
+    ) -> None: ...
+
+class HeadScores:
+    def __init__(self, logprobs: int, entropy: int) -> None: ...
+
+class HeadGradients:
+    def __init__(self, scores: HeadScores, logits: int) -> None: ...
+
+def head_forward(
+    chunk: HeadChunk, scores: HeadScores, instruction_set: InstructionSet, threads: int
+) -> None: ...
+def head_backward(
+    chunk: HeadChunk, gradients: HeadGradients, instruction_set: InstructionSet, threads: int
+) -> None: ...
