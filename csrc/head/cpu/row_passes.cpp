@@ -13,8 +13,10 @@ namespace {
 
 using head::Chunk;
 
-constexpr int32_t kBlockVectors = 32;  // added to the softmax state at once
+// A row is summed in blocks, and those in spans, for one long sum would round off a long tail.
+constexpr int32_t kBlockVectors = 32;
 constexpr int32_t kBlock = kBlockVectors * kLanes;
+constexpr int32_t kSpan = 32 * kBlock;
 constexpr head::Thread kAlone{.index = 0, .count = 1};
 
 struct Math {
@@ -66,9 +68,13 @@ void forward_row(const Chunk& chunk, int64_t index, const head::Scores& scores) 
   State state;
   const int32_t rest = chunk.vocabulary % kBlock;
   const int32_t whole = chunk.vocabulary - rest;
-  for (int32_t column = 0; column < whole; column += kBlock) {
-    read_block(logits + column);
-    row.add(state, values);
+  for (int64_t first = 0; first < whole; first += kSpan) {
+    State span;
+    for (int64_t column = first; column < whole && column < first + kSpan; column += kBlock) {
+      read_block(logits + column);
+      row.add(span, values);
+    }
+    row.merge(state, span);
   }
   if (rest > 0) {
     Element padded[kBlock] = {};

@@ -1,12 +1,6 @@
-"""The maths of one chunk of logits: `forward` and `backward` are all that a native head replaces.
-
-With z = cap(scale * logits) / temperature and p = softmax(z), all in float32:
-
-    log-prob = z[target] - logsumexp(z)        entropy = -sum(p log p)
-"""
+"""What is asked of one chunk of logits: a row for each hidden state, with any number of targets."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,70 +14,61 @@ class Transform:
     cap: float | None = None
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """Always a new float32 tensor."""
-        z = logits.to(torch.float32, copy=True)
-        if self.cap is not None:
-            return z.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return z if self.scale == 1 else z.mul_(self.scale)
+        """In float32 at least."""
+        z = logits.to(torch.promote_types(logits.dtype, torch.float32)) * self.scale
+        return z if self.cap is None else (z / self.cap).tanh() * self.cap
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """What is asked of logits [states, vocabulary]. A state may have several targets."""
+    """Its scores are a float32 tensor [2, targets]: the log-probs, then the entropies."""
 
+    vocabulary: int
     transform: Transform
-    temperature: Tensor | None  # [states], float32; None for 1
-    states: Tensor  # [targets]: the row of logits that scores each target
-    ids: Tensor  # [targets]
-    entropy: bool
+    states: Tensor  # [rows]: the index of each row's hidden state
+    temperature: Tensor  # [rows], float32
+    first_target: Tensor  # [rows + 1]: row r scores the targets up to first_target[r + 1]
+    ids: Tensor  # [targets], ascending within a row
 
     def to(self, device: torch.device) -> "Chunk":
-        moved: dict[str, Any] = {
-            name: value.to(device, non_blocking=device.type == "cuda")
-            for name, value in vars(self).items()
-            if isinstance(value, Tensor)
-        }
-        return replace(self, **moved)
+        return replace(
+            self,
+            states=upload(self.states, device),
+            temperature=upload(self.temperature, device),
+            first_target=upload(self.first_target, device),
+            ids=upload(self.ids, device),
+        )
+
+    def check(self, logits: Tensor) -> None:
+        shape = len(self.states), self.vocabulary
+        if logits.shape != shape:
+            raise ValueError(f"logits: must have shape {list(shape)}, not {list(logits.shape)}")
+        if not logits.is_floating_point():
+            raise TypeError(f"logits: must be floating-point numbers, not {logits.dtype}")
+
+    def score_unfused(self, logits: Tensor) -> Tensor:
+        """With PyTorch's operators, for the dtypes and devices that have no kernel."""
+        rows = torch.repeat_interleave(self.first_target.diff(), output_size=len(self.ids))
+        logprobs = (self.transform(logits) / self.temperature[:, None]).log_softmax(-1)
+        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e3)).sum(-1)  # 0 * -inf would be NaN
+        return torch.stack([logprobs[rows, self.ids], entropy[rows]]).float()
 
 
-class Statistics(NamedTuple):
-    logprobs: Tensor  # [targets]
-    entropy: Tensor | None  # [states]
+def upload(table: Tensor, device: torch.device) -> Tensor:
+    """Copies a CPU tensor without waiting for the GPU."""
+    if device.type == "cuda":
+        return table.pin_memory().to(device, non_blocking=True)
+    return table.to(device)
 
 
-def forward(logits: Tensor, chunk: Chunk) -> Statistics:
-    logprobs = _temper(chunk.transform(logits), chunk).log_softmax(-1)
-    picked = logprobs[chunk.states, chunk.ids]
-    if not chunk.entropy:
-        return Statistics(picked, None)
-    p = logprobs.exp_()
-    return Statistics(picked, torch.special.entr(p, out=p).sum(-1))  # entr is 0 where p is
+# A state with several temperatures has several rows. Each kind of device adds their gradients in
+# a fixed order with one operator, and in any order with the other.
+def take_rows(source: Tensor, index: Tensor) -> Tensor:
+    return source[index] if source.is_cuda else source.index_select(0, index)
 
 
-def backward(logits: Tensor, chunk: Chunk, result: Statistics, grad: Statistics) -> Tensor:
-    """The gradient of the logits, in their dtype."""
-    scale, cap = chunk.transform.scale, chunk.transform.cap
-    z = chunk.transform(logits)
-    slope = None if cap is None else z.div(cap).square_().neg_().add_(1)
-    p = _temper(z, chunk).softmax(-1)
-
-    # dz = onehot * d_logprob - p * sum(d_logprob) + (-p log p - p * entropy) * d_entropy
-    weight = p.new_zeros(len(p)).index_add_(0, chunk.states, grad.logprobs)
-    if result.entropy is None or grad.entropy is None:
-        dz = p.mul_(-weight[:, None])
+def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> None:
+    if total.is_cuda:
+        total.index_put_((index,), rows, accumulate=True)
     else:
-        weight += grad.entropy * result.entropy
-        dz = torch.special.entr(p, out=z).mul_(grad.entropy[:, None])
-        dz.addcmul_(p, weight[:, None], value=-1)
-    dz.index_put_((chunk.states, chunk.ids), grad.logprobs, accumulate=True)
-
-    dz = _temper(dz, chunk)
-    if slope is not None:
-        dz *= slope
-    if scale != 1:
-        dz *= scale
-    return dz.to(logits.dtype)
-
-
-def _temper(z: Tensor, chunk: Chunk) -> Tensor:
-    return z if chunk.temperature is None else z.div_(chunk.temperature[:, None])
+        total.index_add_(0, index, rows)

@@ -2,28 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
-from torch.utils.checkpoint import checkpoint
 
-from treefold.head import _chunk
-from treefold.head._chunk import Chunk, Statistics, Transform
+from treefold.head import _any_layer, _linear
+from treefold.head._chunk import Chunk, Transform, upload
 
-# Logits in a chunk. Every chunk adds to the whole weight's gradient, which a GPU would spend too
-# much of its time on if chunks were small.
+# Logits in a chunk. Every chunk reads the whole weight and adds to the whole of its gradient, which
+# would take too much of the time if chunks were small.
 CPU_CHUNK_LOGITS = 2**24
 GPU_CHUNK_LOGITS = 2**28
+# The least rows in a chunk of a plain 16-bit layer on a GPU, where every chunk also rounds the sum
+# that is the weight's gradient.
+GPU_LINEAR_ROWS = 4096
+
+_MAX_VOCABULARY = 2**31 - 1
+_MAX_FACTOR = 1e37  # by which float32 logits can still be multiplied
 
 
 @dataclass(frozen=True)
 class Targets:
     """Tokens to score; CPU tensors of one length."""
 
-    states: Tensor  # the index of the hidden state that predicts each
-    ids: Tensor
+    states: Tensor  # int64: the index of the hidden state that predicts each
+    ids: Tensor  # int64
     temperature: Tensor  # float32
 
 
@@ -38,79 +41,70 @@ def score_targets(
 ) -> tuple[Tensor, Tensor | None]:
     """Each target's log-prob and, if asked for, the entropy of its distribution; float32.
 
-    `project` turns [1, n, size] states into logits. It sees each state of `hidden`, [T, size],
-    that some target needs, once for each temperature; and again in the backward pass.
+    `project` turns [1, n, size] states into logits. It applies to each state of `hidden`,
+    [T, size], that some target needs, once for each temperature; and again in the backward pass.
     """
-    temperatures, which = targets.temperature.unique(return_inverse=True)
-    kinds = max(len(temperatures), 1)
-    keys, order = (targets.states * kinds + which).sort(stable=True)
-    needed, state_of = keys.unique_consecutive(return_inverse=True)
-    if len(needed) == 0:
-        needed = needed.new_zeros(1)  # so that the output layer still gets its zero gradient
-    tempered = bool((temperatures != 1).any())
+    _check(hidden, targets, vocabulary, transform)
+    layer = _linear.plain_linear(project, hidden)
+    rows = (CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // vocabulary
+    rows = rows // 128 * 128 or max(rows, 1)  # whole tiles of the matrix product
+    if layer is not None and hidden.is_cuda and _linear.product_dtype(hidden).itemsize == 2:
+        rows = max(rows, GPU_LINEAR_ROWS)
 
-    size = _chunk_size(hidden.device, vocabulary)
-    counts = torch.bincount(state_of // size, minlength=1).tolist()
-    parts = zip(
-        hidden.index_select(0, (needed // kinds).to(hidden.device)).split(size),
-        needed.split(size),
-        (state_of % size).split(counts),
-        targets.ids[order].split(counts),
-        strict=True,
-    )
-    results = []
-    for states, key, rows, ids in parts:
-        temperature = temperatures[key % kinds] if tempered else None
-        scorer = _Scorer(project, Chunk(transform, temperature, rows, ids, entropy))
-        if torch.is_grad_enabled():
-            results.append(checkpoint(scorer, states, use_reentrant=False))
-        else:
-            results.append(scorer(states))
-
-    logprobs = torch.cat([result[0] for result in results])
-    place = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order)))
-    logprobs = logprobs[place.to(logprobs.device)]
-    if not entropy:
-        return logprobs, None
-    entropies = torch.cat([result[1] for result in results])
-    return logprobs, entropies[state_of[place].to(entropies.device)]
+    chunks, order = _plan(targets, rows, vocabulary, transform)
+    if layer is None:
+        scores = _any_layer.score_chunks(project, hidden, chunks)
+    else:
+        scores = _linear.score_chunks(layer, hidden, chunks)
+    scores = torch.empty_like(scores).index_copy(1, upload(order, scores.device), scores)
+    return scores[0], scores[1] if entropy else None
 
 
-def _chunk_size(device: torch.device, vocabulary: int) -> int:
-    states = (CPU_CHUNK_LOGITS if device.type == "cpu" else GPU_CHUNK_LOGITS) // vocabulary
-    return states // 128 * 128 or max(states, 1)  # whole tiles of the matrix product
+def _plan(
+    targets: Targets, size: int, vocabulary: int, transform: Transform
+) -> tuple[list[Chunk], Tensor]:
+    """Chunks of up to `size` rows, and the order in which they hold the targets."""
+    ids = targets.ids
+    if len(ids) == 0:  # one row still, so that the output layer gets its zero gradient
+        one = targets.temperature.new_ones(1)
+        return [Chunk(vocabulary, transform, ids.new_zeros(1), one, ids.new_zeros(2), ids)], ids
+
+    temperatures, kind = targets.temperature.unique(return_inverse=True)
+    keys = targets.states * len(temperatures) + kind
+    keys, row_of, counts = keys.unique(return_inverse=True, return_counts=True)
+    states, temperature = keys // len(temperatures), temperatures[keys % len(temperatures)]
+    first_target = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    order = (row_of * vocabulary + ids).argsort(stable=True)
+
+    chunks = []
+    for start in range(0, len(keys), size):
+        rows, bounds = slice(start, start + size), first_target[start : start + size + 1]
+        tables = states[rows], temperature[rows], bounds - bounds[0]
+        chunks.append(Chunk(vocabulary, transform, *tables, ids[order[bounds[0] : bounds[-1]]]))
+    return chunks, order
 
 
-class _Scorer:
-    """One chunk. It keeps its result, so that a recomputation only repeats the projection."""
+def _check(hidden: Tensor, targets: Targets, vocabulary: int, transform: Transform) -> None:
+    if hidden.ndim != 2 or len(hidden) == 0:
+        raise ValueError(f"hidden: must be [states, size] and not empty, not {list(hidden.shape)}")
+    if not 0 < vocabulary <= _MAX_VOCABULARY:
+        raise ValueError(f"vocabulary: must be from 1 to {_MAX_VOCABULARY}, not {vocabulary}")
+    factors = [x for x in (transform.scale, transform.cap) if x is not None]
+    if not all(1 / _MAX_FACTOR < x < _MAX_FACTOR for x in factors):
+        raise ValueError(f"transform: its scale and cap must be positive and finite: {transform}")
 
-    def __init__(self, project: Callable[[Tensor], Tensor], chunk: Chunk) -> None:
-        self.project = project
-        self.chunk = chunk
-        self.result: Statistics | None = None
-
-    def __call__(self, states: Tensor) -> Any:
-        logits = self.project(states[None]).squeeze(0)
-        if self.result is None:
-            self.chunk = self.chunk.to(logits.device)
-            self.result = _chunk.forward(logits.detach(), self.chunk)
-        return _Attach.apply(logits, self.chunk, self.result)  # type: ignore[no-untyped-call]
-
-
-class _Attach(torch.autograd.Function):
-    """Joins a chunk's result to the graph of its logits."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, chunk: Chunk, result: Statistics) -> Any:
-        ctx.save_for_backward(logits)
-        ctx.set_materialize_grads(False)  # an entropy that is only logged costs no backward pass
-        ctx.chunk, ctx.result = chunk, result
-        return tuple(None if part is None else part.clone() for part in result)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> Any:
-        if d_logprobs is None:
-            d_logprobs = torch.zeros_like(ctx.result.logprobs)
-        grad = Statistics(d_logprobs, d_entropy)
-        return _chunk.backward(ctx.saved_tensors[0], ctx.chunk, ctx.result, grad), None, None
+    for name, dtype, low, high in (
+        ("states", torch.int64, 0, len(hidden) - 1),
+        ("ids", torch.int64, 0, vocabulary - 1),
+        ("temperature", torch.float32, max(factors) / _MAX_FACTOR, torch.finfo(torch.float32).max),
+    ):
+        column: Tensor = getattr(targets, name)
+        if column.dtype != dtype or not column.is_cpu:
+            raise TypeError(
+                f"{name}: must be {dtype} on the CPU, not {column.dtype} on {column.device}"
+            )
+        if column.shape != (targets.states.numel(),):
+            raise ValueError(f"{name}: must have one entry a target, not {list(column.shape)}")
+        wrong = column[~((column >= low) & (column <= high))]
+        if len(wrong) > 0:
+            raise ValueError(f"{name}: must be from {low} to {high}, not {wrong[0].item()}")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treefold.head._checkpoints import closing_checkpoints
 from treefold.head._chunk import Transform
 from treefold.head._head import Targets, score_targets
 from treefold.models._model import Model
@@ -83,11 +84,12 @@ def call_and_score(
         )
         return logits + _zero(results[0][0]).to(logits.dtype)
 
-    if transform is None or model.output_layer is None:
-        outputs = call()
-    else:
-        with diverted(model.output_layer, respond):
+    with closing_checkpoints():
+        if transform is None or model.output_layer is None:
             outputs = call()
+        else:
+            with diverted(model.output_layer, respond):
+                outputs = call()
     if not results:
         transform = None
         respond(lambda logits: logits, outputs.logits, outputs.logits)
