@@ -99,6 +99,15 @@ def test_scaling_by_index_is_caught_before_it_has_any_effect(dtype):
     assert_unfolded(model, "index")
 
 
+def test_forward_replaced_after_the_probe_is_caught():
+    model = build("qwen3")
+    treefold.score(model, rollouts(), strict=True)
+    mlp = model.model.layers[0].mlp
+    mlp.forward = lambda x: type(mlp).forward(mlp, x.cumsum(1))
+    with pytest.raises(ValueError, match="cannot be folded"):
+        treefold.score(model, rollouts(), strict=True)
+
+
 def test_bidirectional_model_is_caught():
     assert_unfolded(build("qwen3", is_causal=False), "neither causal")
 

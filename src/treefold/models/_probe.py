@@ -86,13 +86,12 @@ def _fingerprint(model: Model) -> object:
         and name not in ("training", "use_cache", "gradient_checkpointing")
         and not name.startswith("_")
     )
-    # Either can change the logits on their way out.
-    additions = [
-        (len(m._forward_hooks), "forward" in vars(m)) for m in (model.outermost, model.causal_lm)
-    ]
+    # These can change the logits on their way out.
+    hooks = [len(m._forward_hooks) for m in (model.outermost, model.causal_lm)]
     return (
         tuple(map(type, model.modules)),
-        *additions,
+        tuple("forward" in vars(m) for m in model.modules),  # as Liger and its like replace it
+        *hooks,
         settings,
         model.config._attn_implementation,
         model.device,

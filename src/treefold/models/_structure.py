@@ -1,5 +1,6 @@
 """Obstacles to folding that a model's settings show, and that a small probe could not see."""
 
+import functools
 import re
 from typing import Any
 
@@ -32,18 +33,20 @@ def noise_obstacle(model: Model, idle: tuple[str, ...]) -> str | None:
     for name, module in model.causal_lm.named_modules():
         if not module.training or f"{name}.".startswith(idle):
             continue
-        for key, value in vars(module).items():
-            if (
-                isinstance(value, float | int)
-                and not isinstance(value, bool)
-                and value > 0
-                and (_NOISE.search(key) or (key == "p" and isinstance(module, _DROPOUT)))
-            ):
+        settings = vars(module)
+        for key in ["p"] if isinstance(module, _DROPOUT) else filter(_names_noise, settings):
+            value = settings[key]
+            if isinstance(value, float | int) and not isinstance(value, bool) and value > 0:
                 return (
                     f"it is in training mode with dropout or noise ({name}.{key} = {value}), which "
                     "rows draw separately; call model.eval(), or set that to 0"
                 )
     return None
+
+
+@functools.cache  # asked of every attribute of every module at each call, while the GPU waits
+def _names_noise(key: str) -> bool:
+    return _NOISE.search(key) is not None
 
 
 def rotary_kinds(model: Model, lengths: list[int]) -> list[tuple[int, ...]]:
