@@ -3,6 +3,7 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tr
   core.cpp
   forest.cpp
   head.cpp
+  pieces.cpp
   rows.cpp
 )
 target_link_libraries(_core PRIVATE treefold_attention_cpu treefold_forest treefold_head_cpu)

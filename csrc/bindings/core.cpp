@@ -7,6 +7,7 @@ NB_MODULE(_core, module) {
   // Plans hang on tensors, which PyTorch may keep past the interpreter's end.
   nanobind::set_leak_warnings(false);
   treefold::bind_forest(module);
+  treefold::bind_pieces(module);
   treefold::bind_attention(module);
   treefold::bind_head(module);
 }

@@ -5,5 +5,6 @@ add_library(treefold_forest STATIC
   mask.cpp
   pack.cpp
   padded_batch.cpp
+  pieces.cpp
   table.cpp
 )

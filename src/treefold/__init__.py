@@ -3,8 +3,8 @@
 from treefold import dualkv
 from treefold.attention import attention
 from treefold.forest import Forest, Packed, pack
-from treefold.models import Scores, score
+from treefold.models import Scores, backward, score
 
 __version__ = "0.1.0"
 
-__all__ = ["Forest", "Packed", "Scores", "attention", "dualkv", "pack", "score"]
+__all__ = ["Forest", "Packed", "Scores", "attention", "backward", "dualkv", "pack", "score"]

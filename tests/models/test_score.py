@@ -1,6 +1,5 @@
 """Layouts, masks, temperatures, pieces and bad input."""
 
-import itertools
 import subprocess
 import sys
 
@@ -24,7 +23,6 @@ from torch.utils._pytree import tree_leaves
 
 import treefold
 from treefold.head import _head
-from treefold.models._pieces import folded_pieces
 
 FORESTS = st.lists(st.lists(st.integers(0, 2), max_size=7), min_size=1, max_size=6)
 
@@ -154,24 +152,6 @@ def test_max_tokens_keeps_scattered_groups_together():
     assert embedded == [(1, 18)] * 3
 
 
-@given(FORESTS, st.integers(8, 20))
-def test_pieces_repeat_as_little_as_any_cut_of_their_order(rows, max_tokens):
-    rows = [[0, *row] if len(row) % 2 else [*row, 1] for row in rows]
-
-    def sizes(pieces):
-        prefixes = ({(*rows[r][: n + 1],) for r in p for n in range(len(rows[r]))} for p in pieces)
-        return list(map(len, prefixes))
-
-    pieces = folded_pieces(treefold.pack(rows), max_tokens)
-    order = [row for piece in pieces for row in piece]
-    assert sorted(order) == list(range(len(rows)))
-    assert max(sizes(pieces)) <= max_tokens
-    for count in range(len(rows)):
-        for cuts in itertools.combinations(range(1, len(rows)), count):
-            other = sizes(np.split(order, cuts))
-            assert max(other) > max_tokens or sum(other) >= sum(sizes(pieces))
-
-
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_oss"])
 def test_balancing_loss_counts_a_shared_token_once_a_row(family):
     model, (ids, mask) = build(family, output_router_logits=True), pad(rollouts())
@@ -241,9 +221,9 @@ def test_model_without_a_head(shared_model):
 
 
 @torch.no_grad()
-def test_row_longer_than_max_tokens(shared_model):
-    with pytest.raises(ValueError, match=r"^max_tokens: is 2, but row 2 alone has 3 tokens"):
-        treefold.score(shared_model, [[1], [], [1, 2, 3]], max_tokens=2)
+def test_unshared_stretch_longer_than_max_tokens(shared_model):
+    with pytest.raises(ValueError, match=r"^max_tokens: is 2, but row 2 has 3 tokens that it"):
+        treefold.score(shared_model, [[1], [], [1, 2, 3, 4]], max_tokens=2)
 
 
 def test_vocabulary_of_two():

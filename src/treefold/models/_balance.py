@@ -30,6 +30,12 @@ class Balance:
             self.probability = self.probability + (probability.float() * weight[:, None]).sum(0)
             self.tokens = self.tokens + weight.sum()
 
+    def shares(self, outputs: Any) -> Tensor:
+        """Each token's part of `loss` for every row that holds it, once all have been added."""
+        weight = len(self.choices) * self.choices / self.tokens.clamp(min=1) ** 2
+        layers = (x.to(weight.device).flatten(0, -2).softmax(-1) for x in outputs.router_logits)
+        return torch.stack([(x.float() * weight).sum(-1) for x in layers]).sum(0)
+
     def loss(self) -> Tensor:
         tokens = self.tokens.clamp(min=1)
         return len(self.choices) * (self.choices / tokens * (self.probability / tokens)).sum()

@@ -1,7 +1,8 @@
-"""Checks the arguments of `score`, and holds them as rows without padding, on the CPU."""
+"""Checks the arguments of `score` and `backward`, and holds them as unpadded rows on the CPU."""
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -11,7 +12,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treefold.forest import _inputs
-from treefold.head._head import Targets
 from treefold.models._model import Model
 
 
@@ -19,6 +19,7 @@ from treefold.models._model import Model
 class Rows:
     """Sequences end to end. Every tensor has one entry a token."""
 
+    shape: tuple[int, int]  # of the caller's batch
     lengths: list[int]
     ids: Tensor
     scored: Tensor  # never at a row's first token
@@ -28,25 +29,24 @@ class Rows:
     def sequences(self) -> list[Tensor]:
         return list(self.ids.split(self.lengths))
 
-    def targets(self, states: Tensor) -> Targets:
-        """The scored tokens, given the index of every token's hidden state."""
-        at = self.scored.nonzero()[:, 0]
-        return Targets(states[at - 1], self.ids[at], self.temperature[at])
+    def lengths_of(self, rows: Tensor) -> Tensor:
+        return self._starts[rows + 1] - self._starts[rows]
 
-    def split(self, pieces: list[list[int]]) -> list["Rows"]:
-        tokens = torch.arange(len(self.ids)).split(self.lengths)
-        result = []
-        for piece in pieces:
-            at = torch.cat([tokens[row] for row in piece])
-            columns = (x[at] for x in (self.ids, self.scored, self.temperature, self.slots))
-            result.append(Rows([self.lengths[row] for row in piece], *columns))
-        return result
+    def tokens_of(self, rows: Tensor) -> Tensor:
+        """The indices of these rows' tokens, in order."""
+        lengths = self.lengths_of(rows)
+        shifts = (self._starts[rows + 1] - lengths.cumsum(0)).repeat_interleave(lengths)
+        return torch.arange(len(shifts)) + shifts
+
+    @cached_property
+    def _starts(self) -> Tensor:
+        return torch.tensor([0, *self.lengths]).cumsum(0)
 
 
 def read_batch(
     model: Model, input_ids: Any, attention_mask: Any, loss_mask: Any, temperature: Any
-) -> tuple[Rows, tuple[int, int]]:
-    """The rows that are not empty, and the batch's shape. Ragged rows are padded on the right."""
+) -> Rows:
+    """Ragged rows count as padded on the right."""
     ids, real = _read_ids(input_ids, attention_mask)
     lengths = real.sum(axis=1)
     _check_ids(model, ids, real, lengths)
@@ -56,27 +56,21 @@ def read_batch(
         scored &= _read_loss_mask(loss_mask, ids.shape, ragged)
     temperatures = np.repeat(_read_temperature(temperature, len(ids)), lengths)
     columns = (ids[real], scored[real], temperatures, np.flatnonzero(real))
-    rows = Rows(lengths[lengths > 0].tolist(), *map(torch.from_numpy, columns))
-    return rows, (ids.shape[0], ids.shape[1])
+    return Rows((ids.shape[0], ids.shape[1]), lengths.tolist(), *map(torch.from_numpy, columns))
 
 
-def check_max_tokens(model: Model, rows: Rows, width: int, max_tokens: Any) -> None:
+def check_flags(**flags: Any) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name}: must be True or False, not {type(flag).__name__}")
+
+
+def read_max_tokens(max_tokens: Any) -> int:
     if isinstance(max_tokens, bool) or not isinstance(max_tokens, Integral):
         raise TypeError(f"max_tokens: must be an integer, not {type(max_tokens).__name__}")
     if int(max_tokens) < 1:
         raise ValueError(f"max_tokens: must be at least 1, not {max_tokens}")
-    if model.needs_gradients():
-        raise ValueError(
-            "max_tokens: cannot bound memory while gradients are recorded; "
-            "call score under torch.no_grad(), or pass fewer rows at a time"
-        )
-    longest = max(rows.lengths, default=0)
-    if longest > int(max_tokens):
-        start = sum(rows.lengths[: rows.lengths.index(longest)])
-        raise ValueError(
-            f"max_tokens: is {max_tokens}, but row {int(rows.slots[start]) // width} alone "
-            f"has {longest} tokens"
-        )
+    return int(max_tokens)
 
 
 def _read_ids(input_ids: Any, attention_mask: Any) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:

@@ -116,7 +116,9 @@ class HeldFold(Fold):
             None if options[name] is None else float(options[name]) for name in ("scale", "softcap")
         )
         where = self.forest._table, self.piece, getattr(module, _LAYER)
-        out: Tensor = _forward(q, k, v, options["sinks"], *where, scale, options["window"], softcap)[0]
+        out: Tensor = _forward(
+            q, k, v, options["sinks"], *where, scale, options["window"], softcap
+        )[0]
         return out
 
 

@@ -1,49 +1,101 @@
-"""Cuts a batch into pieces of whole rows, each one call of the model."""
+"""Cuts a batch into pieces, each one call of the model."""
 
-import itertools
-from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from treefold.forest import Packed
+from treefold import _core
+from treefold.forest import Forest, Packed, pack
+from treefold.models._batch import Rows
 
-
-def folded_pieces(packed: Packed, max_tokens: int) -> list[list[int]]:
-    """The cuts of the rows' depth-first order that repeat the fewest tokens. No row is empty."""
-    ends = packed._index[torch.tensor(packed._lengths).cumsum(0) - 1] + 1
-    order = ends.argsort(stable=True).tolist()
-    end = ends[order].tolist()
-    # In this order the rows a to b fold to end[b] - origin[a] tokens.
-    origin = [end[i] - packed._lengths[row] for i, row in enumerate(order)]
-
-    # best[b] is the least (tokens, pieces) for the first b rows. `starts` holds the rows at which
-    # the last piece may begin, cheapest first.
-    best, start_of = [(0, 0)], []
-    starts: deque[tuple[int, int, int]] = deque()
-    for b in range(len(order)):
-        start = (best[b][0] - origin[b], best[b][1] + 1, b)
-        while starts and starts[-1][:2] >= start[:2]:
-            starts.pop()
-        starts.append(start)
-        while end[b] - origin[starts[0][2]] > max_tokens:
-            starts.popleft()
-        tokens, count, a = starts[0]
-        best.append((tokens + end[b], count))
-        start_of.append(a)
-
-    cuts = [len(order)]
-    while cuts[-1] > 0:
-        cuts.append(start_of[cuts[-1] - 1])
-    return [order[a:b] for a, b in itertools.pairwise(reversed(cuts))]
+_NO_LIMIT = 2**31 - 1
 
 
-def padded_pieces(
+def _nothing() -> Tensor:
+    return torch.zeros(0, dtype=torch.int64)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """See csrc/forest/pieces.h. A piece of padded rows has depth 0, and so no context."""
+
+    tokens: Packed | tuple[Tensor, Tensor]  # or ids padded on the right, and their mask
+    rows: Tensor  # that end in it
+    depth: int = 0
+    path: Tensor = field(default_factory=_nothing)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the model's input."""
+        if isinstance(self.tokens, Packed):
+            return 1, len(self.tokens.input_ids)
+        return tuple(self.tokens[0].shape)
+
+
+# The pieces and, for every token of the rows, the index of its hidden state among all of theirs.
+Cut = tuple[list[Piece], Tensor]
+
+
+def folded_pieces(rows: Rows, max_tokens: int | None) -> Cut:
+    """Every distinct token is in exactly one piece."""
+    packed = pack(rows.sequences())
+    lengths = torch.tensor(rows.lengths, dtype=torch.int64)
+    last_tokens = torch.full_like(lengths, -1)
+    last_tokens[lengths > 0] = packed._index[lengths.cumsum(0)[lengths > 0] - 1]
+    table = packed.forest._table
+    cuts = _core.cut_into_pieces(
+        _core.Forest(table.data_ptr(), len(table)),
+        last_tokens.int().numpy(),
+        min(max_tokens or _NO_LIMIT, _NO_LIMIT),
+    )
+
+    pieces, states, done = [], torch.empty_like(packed.input_ids), 0
+    no_sequences = np.zeros(0, dtype=np.int32)
+    for depth, *arrays in cuts:
+        table, tokens, path, ending = map(torch.from_numpy, arrays)
+        ids, positions = packed.input_ids[tokens], packed.position_ids[tokens]
+        own = Packed(ids, positions, Forest(table, "cpu"), no_sequences, no_sequences)
+        pieces.append(Piece(own, ending, depth, path))
+        states[tokens] = torch.arange(done, done := done + len(tokens))
+    return pieces, states[packed._index]
+
+
+def padded_pieces(rows: Rows, kinds: Sequence[object], max_tokens: int | None) -> Cut:
+    """Padded on the right, where padding moves no position and enters no recurrent state."""
+    longest = max(rows.lengths, default=0)
+    if max_tokens is not None and longest > max_tokens:
+        raise ValueError(
+            f"max_tokens: is {max_tokens}, but row {rows.lengths.index(longest)} has {longest} "
+            "tokens, and shares none while the model runs unfolded"
+        )
+    pieces, states, done = [], torch.empty_like(rows.ids), 0
+    for members in _similar_rows(rows.lengths, kinds, max_tokens):
+        ending = torch.tensor(members)
+        lengths = torch.tensor([rows.lengths[row] for row in members])
+        real = torch.arange(int(lengths.max())) < lengths[:, None]
+        tokens = rows.tokens_of(ending)
+        ids = rows.ids.new_zeros(real.shape).masked_scatter_(real, rows.ids[tokens])
+        pieces.append(Piece((ids, real), ending))
+        states[tokens] = done + real.flatten().nonzero()[:, 0]
+        done += real.numel()
+    return pieces, states
+
+
+def filler(folded: bool, depth: int = 0) -> Piece:
+    """Runs the model for no row. Two tokens, since torch.compile treats a length of 1 apart."""
+    ids = torch.zeros(1, 2, dtype=torch.int64)
+    return Piece(pack(ids) if folded else (ids, torch.ones_like(ids)), _nothing(), depth)
+
+
+def _similar_rows(
     lengths: list[int], kinds: Sequence[object], max_tokens: int | None
 ) -> list[list[int]]:
     """Rows of similar length and one kind, shortest first. Padding counts against the budget."""
     pieces: list[list[int]] = []
-    for row in sorted(range(len(lengths)), key=lengths.__getitem__):
+    for row in sorted(filter(lengths.__getitem__, range(len(lengths))), key=lengths.__getitem__):
         if (
             not pieces
             or kinds[row] != kinds[pieces[-1][0]]

@@ -82,7 +82,9 @@ class Ranks:
         """DDP decides this in the forward pass, but the last backward pass may be the first's."""
         if self.ddp is not None and self.reduces:
             self.ddp.require_forward_param_sync = True
-            self.ddp.reducer.prepare_for_backward(outputs if self.ddp.find_unused_parameters else [])
+            self.ddp.reducer.prepare_for_backward(
+                outputs if self.ddp.find_unused_parameters else []
+            )
 
     def reshard(self) -> None:
         """A forward pass without its backward pass leaves some parameters whole."""

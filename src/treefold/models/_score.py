@@ -1,21 +1,18 @@
 """`treefold.score`."""
 
-import functools
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treefold.forest import _inputs, pack
-from treefold.models import _pieces, _probe, _structure
-from treefold.models._attention import Fold, call_folded
+from treefold.forest import _inputs
 from treefold.models._balance import Balance
-from treefold.models._batch import Rows, check_max_tokens, read_batch
+from treefold.models._batch import check_flags, read_batch, read_max_tokens
 from treefold.models._model import Model
-from treefold.models._output import call_and_score
+from treefold.models._plan import Plan
+from treefold.models._ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,7 @@ def score(
     entropy: bool = False,
     max_tokens: int | None = None,
     strict: bool = False,
+    keep_attention: bool = False,
 ) -> Scores:
     """The log-prob of every token under `model`, with each shared prefix computed once.
 
@@ -54,91 +52,54 @@ def score(
         loss_mask: [B, L]; true at the tokens to score. By default, all.
         temperature: divides the logits; a number, or one a row.
         entropy: whether to return entropies too.
-        max_tokens: the most tokens in one call of the model; only where no gradient is needed.
+        max_tokens: the most tokens in one call of the model, not counting the prefix they follow;
+            only where no gradient is needed.
         strict: raise ValueError if the model cannot be folded, rather than warn and run unfolded.
+        keep_attention: spend memory so that checkpointed layers run attention only once.
     """
     view = Model(model)
-    rows, shape = read_batch(view, input_ids, attention_mask, loss_mask, temperature)
-    for name, flag in (("entropy", entropy), ("strict", strict)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name}: must be True or False, not {type(flag).__name__}")
+    rows = read_batch(view, input_ids, attention_mask, loss_mask, temperature)
+    check_flags(entropy=entropy, strict=strict, keep_attention=keep_attention)
     if max_tokens is not None:
-        check_max_tokens(view, rows, shape[1], max_tokens)
-    empty = not rows.lengths
-    if empty:  # the model still runs, for the sake of the graph and of other ranks
-        rows, _ = read_batch(view, [[0]], None, None, 1.0)
-
-    verdict = _probe.verdict(view)
-    kinds = _structure.rotary_kinds(view, rows.lengths)
-    cause = verdict.cause or _structure.noise_obstacle(view, verdict.idle)
-    if cause is None and len(set(kinds)) > 1:
-        cause = "its rotary scaling depends on a row's length, and differs between these rows"
-
-    if cause is None:
-        lay_out, pieces = _folded, [rows]
-        if max_tokens is not None:
-            pieces = rows.split(_pieces.folded_pieces(pack(rows.sequences()), max_tokens))
-    else:
-        _report(view, cause, strict)
-        lay_out = _padded
-        if not verdict.ignores_padding:
-            kinds = [(length,) for length in rows.lengths]
-        pieces = rows.split(_pieces.padded_pieces(rows.lengths, kinds, max_tokens))
+        max_tokens = read_max_tokens(max_tokens)
+        if view.needs_gradients():
+            raise ValueError(
+                "max_tokens: cannot bound memory while gradients are recorded; "
+                "call score under torch.no_grad(), or use treefold.backward"
+            )
+    plan = Plan(view, rows, max_tokens, strict, keep_attention)
+    steps = plan.steps
+    if max_tokens is not None and (ranks := Ranks(view)).shards:
+        # Without backward passes, only the number of calls has to be the same.
+        steps = steps + [plan.filler()] * (max(ranks.gather(len(steps))) - len(steps))
 
     logprobs, entropies, aux_loss = [], [], None
     balance = Balance(view)
-    for piece in pieces:
-        call, states, counts = lay_out(view, piece)
-        outputs, piece_logprobs, piece_entropy = call_and_score(
-            view, call, counts.shape[1], piece.targets(states), verdict.transform, entropy
-        )
-        logprobs.append(piece_logprobs)
-        if piece_entropy is not None:
-            entropies.append(piece_entropy)
-        if verdict.usual_balance:
-            balance.add(outputs, counts)
-            aux_loss = balance.loss()
-        elif view.balances_experts:
-            aux_loss = _own_aux_loss(outputs, len(pieces))
-        del outputs  # before the next piece runs
+    with plan.running():
+        for step, outputs, piece_logprobs, piece_entropy in plan.forward_all(steps, entropy):
+            logprobs.append(piece_logprobs)
+            if piece_entropy is not None:
+                entropies.append(piece_entropy)
+            if plan.verdict.usual_balance:
+                balance.add(outputs, step.counts)
+                aux_loss = balance.loss()
+            elif view.balances_experts:
+                aux_loss = _own_aux_loss(outputs, len(steps))
+            del outputs  # before the next piece runs
 
-    slots = torch.cat([piece.slots[piece.scored] for piece in pieces])
+    places = plan.targets, rows.slots[rows.scored], rows.shape
     return Scores(
-        _scatter(logprobs, slots, shape),
-        _scatter(entropies, slots, shape) if entropy else None,
-        aux_loss * 0 if empty and aux_loss is not None else aux_loss,
+        scatter(torch.cat(logprobs), *places),
+        scatter(torch.cat(entropies), *places) if entropy else None,
+        aux_loss * 0 if len(rows.ids) == 0 and aux_loss is not None else aux_loss,
     )
 
 
-class _Layout(NamedTuple):
-    """How rows enter one call of the model."""
-
-    call: Callable[[], Any]
-    states: Tensor  # for every token of the rows, the flat index of its hidden state
-    counts: Tensor  # in the shape of the model's input: the number of rows that each token serves
-
-
-def _folded(model: Model, rows: Rows) -> _Layout:
-    packed = pack(rows.sequences())
-    fold = Fold(packed.forest.to(model.device), str(model.config._attn_implementation))
-    call = functools.partial(call_folded, model, packed, fold)
-    return _Layout(call, packed._index, packed._index.bincount()[None])
-
-
-def _padded(model: Model, rows: Rows) -> _Layout:
-    """On the right, where padding moves no position and enters no recurrent state."""
-    real = torch.arange(max(rows.lengths)) < torch.tensor(rows.lengths)[:, None]
-    ids = rows.ids.new_zeros(real.shape).masked_scatter_(real, rows.ids)
-    return _Layout(functools.partial(model, ids, real), real.flatten().nonzero()[:, 0], real)
-
-
-def _report(model: Model, cause: str, strict: bool) -> None:
-    if strict:
-        raise ValueError(f"model: {model.name} cannot be folded: {cause}")
-    warned = _probe.history(model).warned
-    if cause not in warned:
-        warnings.warn(f"treefold runs {model.name} unfolded: {cause}", stacklevel=3)
-        warned.add(cause)
+def scatter(values: Tensor, targets: Tensor, slots: Tensor, shape: tuple[int, int]) -> Tensor:
+    """Zeros, but for the values of `targets` at the flat indices `slots`."""
+    zeros = values.new_zeros(shape[0] * shape[1])
+    picked = values.index_select(0, targets.to(values.device))
+    return zeros.index_copy(0, slots.to(values.device), picked).view(shape)
 
 
 def _own_aux_loss(outputs: Any, pieces: int) -> Tensor | None:
@@ -151,9 +112,3 @@ def _own_aux_loss(outputs: Any, pieces: int) -> Tensor | None:
             f"{pieces} calls that this batch needs; set output_router_logits=False"
         )
     return loss
-
-
-def _scatter(parts: list[Tensor], slots: Tensor, shape: tuple[int, int]) -> Tensor:
-    values = torch.cat(parts)
-    zeros = values.new_zeros(shape[0] * shape[1])
-    return zeros.index_copy(0, slots.to(values.device), values).view(shape)
