@@ -168,12 +168,12 @@ class Row {
     return larger(Math::splat(-160), exponent);
   }
 
-  // Adds `other` to a state whose maximum is at least as large.
-  TREEFOLD_ROW_FUNCTION void absorb(State& state, const State& other) const {
-    const Real shift = bounded((other.max - state.max) * factor_);
+  // `into` has a maximum that is at least as large.
+  TREEFOLD_ROW_FUNCTION void absorb(State& into, const State& from) const {
+    const Real shift = bounded((from.max - into.max) * factor_);
     const Real weight = Math::exp2(shift);
-    state.sum += weight * other.sum;
-    state.moment += weight * (other.moment + shift * other.sum);
+    into.sum += weight * from.sum;
+    into.moment += weight * (from.moment + shift * from.sum);
   }
 
   [[nodiscard]] TREEFOLD_ROW_FUNCTION int64_t begin() const { return chunk_.first_target[index_]; }

@@ -182,10 +182,11 @@ def test_float64_is_not_rounded_on_the_way(device):
 
 
 @on_each_device
-def test_a_device_without_kernels(device, monkeypatch):
+@pytest.mark.parametrize("count", [0, 30])
+def test_a_device_without_kernels(device, count, monkeypatch):
     monkeypatch.setattr(_kernels, "exist_for", lambda device, dtype: False)
     monkeypatch.delattr(_kernels.FusedChunk, "forward")
-    assert_close(*both_ways(*problem(device), CAPPED))
+    assert_close(*both_ways(*problem(device, count=count), CAPPED))
 
 
 def test_only_needed_states_and_one_chunk_at_a_time():

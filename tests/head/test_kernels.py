@@ -130,7 +130,7 @@ def test_the_same_bits_on_every_run_and_with_any_threads(device):
 @pytest.mark.gpu
 def test_a_chunk_of_more_than_2_to_the_31_logits():
     torch.manual_seed(0)
-    rows, vocabulary = 16512, 131073
+    rows, vocabulary = 16512, 131072
     layer = torch.nn.Linear(8, vocabulary, bias=False, device="cuda", dtype=torch.bfloat16)
     hidden = torch.randn(rows, 8, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     targets = Targets(torch.arange(rows), torch.randint(vocabulary, (rows,)), torch.ones(rows))

@@ -25,7 +25,7 @@ void for_each_row(const head::Chunk& chunk, int32_t threads, const Work& work) {
   const int64_t useful = int64_t{chunk.rows} * chunk.vocabulary / kLogitsPerThread;
   parallel_for(
       chunk.rows, static_cast<int32_t>(std::min<int64_t>(threads, useful)),
-      [] { return std::monostate{}; }, [&](std::monostate, int64_t row) { work(row); });
+      [] { return std::monostate{}; }, [&](std::monostate&, int64_t row) { work(row); });
 }
 
 }  // namespace

@@ -46,7 +46,7 @@ class _Scorer:
         if self.done is None:
             fused = FusedChunk(self.chunk, logits.device)
             self.done = fused, fused.forward(_kernels.dense(logits.detach()))
-        return _Attach.apply(logits, *self.done)
+        return _Attach.apply(logits, *self.done)  # type: ignore[no-untyped-call]
 
 
 class _Attach(torch.autograd.Function):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp.autocast_mode import is_autocast_available
 from torch.autograd.function import once_differentiable
 
 from treefold.head import _kernels
@@ -49,13 +50,14 @@ def plain_linear(project: Callable[[Tensor], Tensor], hidden: Tensor) -> nn.Line
 def product_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which `x` enters a matrix product."""
     kind = x.device.type
-    autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    autocast = is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if autocast and x.dtype != torch.float64 else x.dtype
 
 
 def score_chunks(layer: nn.Linear, hidden: Tensor, chunks: list[Chunk]) -> Tensor:
     fused = [FusedChunk(chunk, hidden.device) for chunk in chunks]
-    scores: Tensor = _LinearHead.apply(hidden, layer.weight, layer.bias, fused)
+    arguments = hidden, layer.weight, layer.bias, fused
+    scores: Tensor = _LinearHead.apply(*arguments)  # type: ignore[no-untyped-call]
     return scores
 
 
