@@ -1,7 +1,8 @@
 // The GPU's back end. It shares the types Forest, Attention and Gradients with the module _core.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 
-#include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 
@@ -14,55 +15,65 @@ using namespace nb::literals;
 using namespace treefold;
 using namespace treefold::gpu;
 
+namespace {
+
+using Addresses = std::array<uintptr_t, 4>;  // the members of a Device
+
+template <class Tables>
+nb::class_<Tables> bind_tables(nb::module_& module, const char* name) {
+  return nb::class_<Tables>(module, name)
+      .def_prop_ro("table_bytes", &Tables::table_bytes)
+      .def(
+          "write_tables",
+          [](const Tables& tables, uintptr_t address) {
+            tables.write_tables(std::bit_cast<std::byte*>(address));
+          },
+          "address"_a);
+}
+
+}  // namespace
+
 NB_MODULE(_cuda, module) {
   nb::module_::import_("treefold._core");
   bind_gpu_head(module);
 
   nb::enum_<Family>(module, "Family").value("sm80", Family::kSm80).value("sm90", Family::kSm90);
 
-  nb::class_<Pass>(module, "Pass")
-      .def_prop_ro("table_bytes", [](const Pass& pass) { return pass.tables().size(); })
-      .def_prop_ro("scratch_bytes", &Pass::scratch_bytes)
-      .def(
-          "write_tables",
-          [](const Pass& pass, uintptr_t address) {
-            std::ranges::copy(pass.tables(), std::bit_cast<std::byte*>(address));
-          },
-          "address"_a);
+  bind_tables<MaskTables>(module, "MaskTables")
+      .def(nb::init<const Forest&, int32_t>(), "forest"_a, "window"_a);
+  bind_tables<Pass>(module, "Pass").def_prop_ro("scratch_bytes", &Pass::scratch_bytes);
 
   nb::class_<ForwardPass, Pass>(module, "ForwardPass")
       .def(
           "__init__",
-          [](ForwardPass* self, Family family, const Forest& forest, const Attention& like,
-             int32_t window) {
+          [](ForwardPass* self, Family family, const Forest& forest, const MaskTables& mask,
+             const Attention& like) {
             const Kernels kernels = find_kernels(family, like.dtype, like.heads);
-            new (self) ForwardPass(kernels.forward, forest, like.heads, window);
+            new (self) ForwardPass(kernels.forward, forest, mask.mask(), like.heads);
           },
-          "family"_a, "forest"_a, "like"_a, "window"_a)
+          "family"_a, "forest"_a, "mask"_a, "like"_a)
       .def(
           "run",
-          [](const ForwardPass& pass, const Attention& attention, uintptr_t tables,
-             uintptr_t scratch, uintptr_t stream) {
-            pass.run(attention, std::bit_cast<std::byte*>(tables),
-                     std::bit_cast<std::byte*>(scratch), std::bit_cast<Stream>(stream));
+          [](const ForwardPass& pass, const Attention& attention, const Addresses& device) {
+            pass.run(attention, std::bit_cast<Device>(device));
           },
-          "attention"_a, "tables"_a, "scratch"_a, "stream"_a);
+          "attention"_a, "device"_a);
 
   nb::class_<BackwardPass, Pass>(module, "BackwardPass")
       .def(
           "__init__",
-          [](BackwardPass* self, Family family, const Forest& forest, const Attention& like,
-             int32_t window, bool deterministic) {
+          [](BackwardPass* self, Family family, const Forest& forest, const MaskTables& mask,
+             const Attention& like, bool deterministic) {
             const Kernels kernels = find_kernels(family, like.dtype, like.heads);
-            new (self) BackwardPass(kernels.backward, forest, like.heads, window, deterministic);
+            new (self)
+                BackwardPass(kernels.backward, forest, mask.mask(), like.heads, deterministic);
           },
-          "family"_a, "forest"_a, "like"_a, "window"_a, "deterministic"_a)
+          "family"_a, "forest"_a, "mask"_a, "like"_a, "deterministic"_a)
       .def(
           "run",
           [](const BackwardPass& pass, const Attention& attention, const Gradients& gradients,
-             uintptr_t tables, uintptr_t scratch, uintptr_t stream) {
-            pass.run(attention, gradients, std::bit_cast<std::byte*>(tables),
-                     std::bit_cast<std::byte*>(scratch), std::bit_cast<Stream>(stream));
+             const Addresses& device) {
+            pass.run(attention, gradients, std::bit_cast<Device>(device));
           },
-          "attention"_a, "gradients"_a, "tables"_a, "scratch"_a, "stream"_a);
+          "attention"_a, "gradients"_a, "device"_a);
 }

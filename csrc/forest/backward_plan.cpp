@@ -33,7 +33,7 @@ class Viewers {
 
   std::span<const Interval> of(Interval keys) {
     found_.clear();
-    const int32_t end = *std::max_element(&mask_.end[keys.begin], &mask_.end[keys.end]);
+    const int32_t end = extremes(mask_.end, keys.begin, keys.end).max;
     if (mask_.window == kNoWindow) {
       found_.push_back({keys.begin, end});
       return found_;
@@ -63,7 +63,7 @@ class Grid {
       : origin_(forest.context()), size_(tile_queries) {
     for (int32_t begin = origin_; begin < forest.tokens(); begin += size_) {
       const int32_t end = std::min(begin + size_, forest.tokens());
-      max_first_key_.push_back(*std::max_element(&mask.first_key[begin], &mask.first_key[end]));
+      max_first_key_.push_back(extremes(mask.first_key, begin, end).max);
     }
   }
 
@@ -163,7 +163,7 @@ BackwardPlan::BackwardPlan(const Forest& forest, const Mask& mask, TileShape sha
   for (Interval keys{0, 0}; keys.end < forest.tokens();) {
     keys = {keys.end, cut_key_tile(forest, mask, keys.end, shape.keys)};
     const bool whole = keys.end - keys.begin == shape.keys;
-    const int32_t common_end = *std::min_element(&mask.end[keys.begin], &mask.end[keys.end]);
+    const int32_t common_end = extremes(mask.end, keys.begin, keys.end).min;
     const Interval below = whole ? grid.inside({keys.end - 1, common_end}) : Interval{0, 0};
 
     const std::vector<Interval> pieces =

@@ -23,8 +23,8 @@ ForwardPlan::ForwardPlan(const Forest& forest, const Mask& mask, TileShape shape
 
     for (; query < run.end; query += shape.queries) {
       const int32_t end = std::min(query + shape.queries, forest.tokens());
-      const auto [low, high] = std::minmax_element(&mask.first_key[query], &mask.first_key[end]);
-      tiles.push_back({{begin, end, run.subtree_end, cover.range}, query, end, *low, *high});
+      const auto [low, high] = extremes(mask.first_key, query, end);
+      tiles.push_back({{begin, end, run.subtree_end, cover.range}, query, end, low, high});
     }
 
     if (begin < run.end) {

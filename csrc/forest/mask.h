@@ -1,6 +1,7 @@
 // Which keys a query sees. Every kernel masks through this file.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -33,5 +34,19 @@ struct Mask {
 
   Mask(const Forest& forest, int32_t window);
 };
+
+struct Extremes {
+  int32_t min;
+  int32_t max;
+};
+
+// Of a mask's table, over tokens from `begin` to `end`. Unlike std::minmax_element, it vectorises.
+inline Extremes extremes(const std::vector<int32_t>& table, int32_t begin, int32_t end) {
+  Extremes found{table[begin], table[begin]};
+  for (int32_t token = begin; token < end; ++token) {
+    found = {std::min(found.min, table[token]), std::max(found.max, table[token])};
+  }
+  return found;
+}
 
 }  // namespace treefold

@@ -1,6 +1,5 @@
 """What is particular to a GPU: streams, graphs, never waiting, and very large tensors."""
 
-import re
 from contextlib import contextmanager
 
 import pytest
@@ -140,20 +139,14 @@ def test_rows_that_are_not_aligned(batch):
 
 
 def test_the_switch_chooses_the_kernels(batch, monkeypatch):
-    def kernels():
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            differentiate(batch.attention(), inputs)
-            torch.cuda.synchronize()
-        return set(
-            re.findall(r"sm\d0::(?:for|back)ward", " ".join(e.name for e in profile.events()))
-        )
-
+    """The families cut keys differently, so they agree but for rounding."""
     inputs = batch.inputs(torch.bfloat16)
-    own = "sm90" if torch.cuda.get_device_capability() == (9, 0) else "sm80"
     monkeypatch.delenv("TREEFOLD_KERNELS", raising=False)
-    assert kernels() == {f"{own}::forward", f"{own}::backward"}
+    own = batch.attention()(**inputs)
     monkeypatch.setenv("TREEFOLD_KERNELS", "sm80")
-    assert kernels() == {"sm80::forward", "sm80::backward"}
+    forced = batch.attention()(**inputs)
+    assert rms(forced - own) <= torch.finfo(torch.bfloat16).eps * rms(own)
+    assert torch.equal(forced, own) == (torch.cuda.get_device_capability() != (9, 0))
     monkeypatch.setenv("TREEFOLD_KERNELS", "fastest")
     with pytest.raises(ValueError, match=r"^TREEFOLD_KERNELS: .*fastest"):
         batch.attention()(**inputs)

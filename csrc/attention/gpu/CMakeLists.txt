@@ -4,7 +4,7 @@ option(TREEFOLD_CHECK_KERNELS "Fail if ptxas makes a Hopper kernel slow" ON)
 
 find_package(CUDAToolkit 12.5 REQUIRED)
 
-nanobind_add_module(_cuda STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN treefold
+nanobind_add_module(_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN treefold
   ../../bindings/cuda.cpp family.cpp passes.cpp ../sm90/tensor_map.cpp)
 target_link_libraries(_cuda PRIVATE treefold_forest CUDA::cudart_static)
 set_target_properties(_cuda PROPERTIES CUDA_ARCHITECTURES OFF)

@@ -91,7 +91,10 @@ class BlockTask {
     float4* const quads = reinterpret_cast<float4*>(partial_sum) + lane();
     if (part > 0) {
 #pragma unroll
-      for (int i = 0; i < sum.kSize / 4; ++i) sum.add_quad(i, __ldcg(quads + i * kWarpThreads));
+      for (int i = 0; i < sum.kSize / 4; ++i) {
+        if (i == 16) __threadfence_block();  // more loads in flight would spill registers
+        sum.add_quad(i, __ldcg(quads + i * kWarpThreads));
+      }
     }
     if (part + 1 < task.parts) {
 #pragma unroll
@@ -120,22 +123,5 @@ class BlockTask {
   const int32_t key_head;
   const KeyTask task;
 };
-
-// Adds a warp's transposed block of dQ to the sums, which `dq_offset` lays out.
-template <int kRows>
-TREEFOLD_DEVICE void add_to_sums(const Fragment<kRows>& dq, float* first_quad) {
-#pragma unroll
-  for (int i = 0; i < dq.kSize / 4; ++i) {
-    float* const sums = first_quad + i * 4 * kQuadFloats + lane() * 4;
-#if __CUDA_ARCH__ >= 900
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(dq[4 * i]),
-                 "f"(dq[4 * i + 1]), "f"(dq[4 * i + 2]), "f"(dq[4 * i + 3])
-                 : "memory");
-#else
-#pragma unroll
-    for (int j = 0; j < 4; ++j) atomicAdd(sums + j, dq[4 * i + j]);
-#endif
-  }
-}
 
 }  // namespace treefold::gpu

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <span>
 
 #include "attention/gpu/runtime.h"
 
@@ -21,6 +22,17 @@ constexpr int32_t kMinTaskRows = 2048;
 template <class T>
 T* at(std::byte* base, size_t offset) {
   return reinterpret_cast<T*>(base + offset);
+}
+
+enum MaskTable : uint8_t { kFirstKey, kEnd, kContextEnd };
+
+// Each table starts on 16 bytes, for bulk copies.
+size_t mask_offset(size_t tokens, MaskTable table) {
+  return (tokens + Mask::kMaskPadding + 3) / 4 * 4 * sizeof(int32_t) * table;
+}
+
+int32_t* mask_table(std::byte* tables, size_t tokens, MaskTable table) {
+  return at<int32_t>(tables, mask_offset(tokens, table));
 }
 
 Rows pack_rows(const Forest& forest, Heads heads) {
@@ -53,6 +65,22 @@ size_t Arena::reserve(size_t bytes) {
   return offset;
 }
 
+MaskTables::MaskTables(const Forest& forest, int32_t window)
+    : mask_(forest, window), tokens_(forest.tokens()), context_(forest.context()) {}
+
+size_t MaskTables::table_bytes() const {
+  return mask_offset(tokens_, kContextEnd) + (context_ + Mask::kMaskPadding) * sizeof(int32_t);
+}
+
+void MaskTables::write_tables(std::byte* tables) const {
+  std::ranges::copy(mask_.first_key, mask_table(tables, tokens_, kFirstKey));
+  std::ranges::copy(mask_.end, mask_table(tables, tokens_, kEnd));
+  int32_t* const context_end = mask_table(tables, tokens_, kContextEnd);
+  std::fill_n(std::copy_n(mask_.end.begin(), context_, context_end), Mask::kMaskPadding, 0);
+}
+
+void Pass::write_tables(std::byte* tables) const { std::ranges::copy(tables_, tables); }
+
 Pass::Pass(const Forest& forest, Heads heads) : rows_(pack_rows(forest, heads)) {}
 
 template <class T>
@@ -64,25 +92,19 @@ size_t Pass::add_table(const std::vector<T>& table) {
   return offset;
 }
 
-ForwardPass::ForwardPass(ForwardKernel kernel, const Forest& forest, Heads heads, int32_t window)
+ForwardPass::ForwardPass(ForwardKernel kernel, const Forest& forest, const Mask& mask, Heads heads)
     : Pass(forest, heads), kernel_(kernel) {
-  const Mask mask(forest, window);
   const ForwardPlan plan(forest, mask, {rows_.token(kernel.query_rows), kernel.keys});
-  std::vector<int32_t> context_end(forest.context() + Mask::kMaskPadding, 0);
-  std::copy_n(mask.end.begin(), forest.context(), context_end.begin());
 
   tile_count_ = static_cast<int32_t>(plan.tiles.size());
   tiles_ = add_table(plan.tiles);
   ranges_ = add_table(plan.ranges);
-  first_key_ = add_table(mask.first_key);
-  end_ = add_table(mask.end);
-  context_end_ = add_table(context_end);
   scratch_.reserve(sizeof(int32_t));
 }
 
-void ForwardPass::run(const Attention& attention, std::byte* tables, std::byte* scratch,
-                      Stream stream) const {
+void ForwardPass::run(const Attention& attention, const Device& device) const {
   if (tile_count_ == 0) return;
+  const auto [mask, tables, scratch, stream] = device;
   bind_context();
   check(cudaMemsetAsync(scratch, 0, sizeof(int32_t), stream));
   kernel_.launch({.attention = attention,
@@ -91,20 +113,20 @@ void ForwardPass::run(const Attention& attention, std::byte* tables, std::byte* 
                   .tile_count = tile_count_,
                   .tiles = at<QueryTile>(tables, tiles_),
                   .ranges = at<KeyRange>(tables, ranges_),
-                  .first_key = at<int32_t>(tables, first_key_),
-                  .end = at<int32_t>(tables, end_),
-                  .context_end = at<int32_t>(tables, context_end_),
+                  .first_key = mask_table(mask, rows_.tokens, kFirstKey),
+                  .end = mask_table(mask, rows_.tokens, kEnd),
+                  .context_end = mask_table(mask, rows_.tokens, kContextEnd),
                   .next_work = at<int32_t>(scratch, 0)},
                  stream);
 }
 
-BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, Heads heads, int32_t window,
-                           bool deterministic, int32_t task_rows)
+BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, const Mask& mask,
+                           Heads heads, bool deterministic, int32_t task_rows)
     : Pass(forest, heads),
       kernel_(kernel),
-      windowed_(window != kNoWindow),
+      windowed_(mask.window != kNoWindow),
       deterministic_(deterministic) {
-  const double rows_per_task = visible_pairs(forest, window) * heads.queries / kernel.keys /
+  const double rows_per_task = visible_pairs(forest, mask.window) * heads.queries / kernel.keys /
                                (kTasksPerMultiprocessor * multiprocessors());
   if (rows_per_task < task_rows) {
     task_rows = std::max(static_cast<int32_t>(rows_per_task), kMinTaskRows);
@@ -112,15 +134,12 @@ BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, Heads he
   const int32_t max_task_tiles =
       std::max(task_rows / (kernel.query_rows * rows_.packs_per_key_head), 1);
   const int32_t tile_tokens = rows_.token(kernel.query_rows);
-  const Mask mask(forest, window);
   const BackwardPlan plan(forest, mask, {tile_tokens, kernel.keys}, max_task_tiles, deterministic);
 
   task_count_ = static_cast<int32_t>(plan.tasks.size());
   tile_count_ = (forest.queries() + tile_tokens - 1) / tile_tokens;
   tasks_ = add_table(plan.tasks);
   turns_ = add_table(plan.turns);
-  first_key_ = add_table(mask.first_key);
-  end_ = add_table(mask.end);
 
   const size_t tiles = static_cast<size_t>(tile_count_) * (heads.queries >> rows_.pack_log2);
   const size_t sums = static_cast<size_t>(plan.partial_sums) * heads.keys;
@@ -132,9 +151,10 @@ BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, Heads he
   partial_sums_ = scratch_.reserve(sums * 2 * kernel.keys * kernel.width * sizeof(float));
 }
 
-void BackwardPass::run(const Attention& attention, const Gradients& gradients, std::byte* tables,
-                       std::byte* scratch, Stream stream) const {
+void BackwardPass::run(const Attention& attention, const Gradients& gradients,
+                       const Device& device) const {
   if (task_count_ == 0) return;
+  const auto [mask, tables, scratch, stream] = device;
   bind_context();
   if (counter_bytes_ > 0) check(cudaMemsetAsync(scratch, 0, counter_bytes_, stream));
   kernel_.launch({.attention = attention,
@@ -146,8 +166,8 @@ void BackwardPass::run(const Attention& attention, const Gradients& gradients, s
                   .tile_count = tile_count_,
                   .tasks = at<KeyTask>(tables, tasks_),
                   .turns = deterministic_ ? at<Turn>(tables, turns_) : nullptr,
-                  .first_key = at<int32_t>(tables, first_key_),
-                  .end = at<int32_t>(tables, end_),
+                  .first_key = mask_table(mask, rows_.tokens, kFirstKey),
+                  .end = mask_table(mask, rows_.tokens, kEnd),
                   .statistics = scratch + statistics_,
                   .dq_sums = at<float>(scratch, dq_sums_),
                   .partial_sums = at<float>(scratch, partial_sums_),

@@ -1,10 +1,9 @@
 // A forest planned for one GPU kernel. Made once a batch; every layer reuses it.
 //
-// The caller owns all device memory: it uploads `tables()` once, and lends scratch to each run.
+// The caller owns all device memory: it uploads the tables once, and lends scratch to each run.
 #pragma once
 
 #include <cstddef>
-#include <span>
 #include <vector>
 
 #include "attention/gpu/kernel.h"
@@ -21,9 +20,32 @@ class Arena {
   size_t bytes_ = 0;
 };
 
+// The mask as kernels read it. It depends on the window alone, so all passes share one.
+class MaskTables {
+ public:
+  MaskTables(const Forest& forest, int32_t window);
+
+  [[nodiscard]] const Mask& mask() const { return mask_; }
+  [[nodiscard]] size_t table_bytes() const;
+  void write_tables(std::byte* tables) const;
+
+ private:
+  Mask mask_;
+  int32_t tokens_, context_;
+};
+
+// Where a run finds the uploaded tables and its scratch, and the stream that may use them.
+struct Device {
+  std::byte* mask;
+  std::byte* tables;
+  std::byte* scratch;
+  Stream stream;
+};
+
 class Pass {
  public:
-  [[nodiscard]] std::span<const std::byte> tables() const { return tables_; }
+  [[nodiscard]] size_t table_bytes() const { return tables_.size(); }
+  void write_tables(std::byte* tables) const;
   [[nodiscard]] size_t scratch_bytes() const { return scratch_.bytes(); }
 
  protected:
@@ -43,14 +65,14 @@ class Pass {
 
 class ForwardPass : public Pass {
  public:
-  ForwardPass(ForwardKernel kernel, const Forest& forest, Heads heads, int32_t window);
+  ForwardPass(ForwardKernel kernel, const Forest& forest, const Mask& mask, Heads heads);
 
-  void run(const Attention& attention, std::byte* tables, std::byte* scratch, Stream stream) const;
+  void run(const Attention& attention, const Device& device) const;
 
  private:
   ForwardKernel kernel_;
   int32_t tile_count_;
-  size_t tiles_, ranges_, first_key_, end_, context_end_;
+  size_t tiles_, ranges_;
 };
 
 // Tasks in flight share the Q, dO and dQ of about this many query rows, which must stay in L2.
@@ -58,17 +80,16 @@ inline constexpr int32_t kTaskRows = 16384;
 
 class BackwardPass : public Pass {
  public:
-  BackwardPass(BackwardKernel kernel, const Forest& forest, Heads heads, int32_t window,
+  BackwardPass(BackwardKernel kernel, const Forest& forest, const Mask& mask, Heads heads,
                bool deterministic, int32_t task_rows = kTaskRows);
 
-  void run(const Attention& attention, const Gradients& gradients, std::byte* tables,
-           std::byte* scratch, Stream stream) const;
+  void run(const Attention& attention, const Gradients& gradients, const Device& device) const;
 
  private:
   BackwardKernel kernel_;
   bool windowed_, deterministic_;
   int32_t task_count_, tile_count_;
-  size_t tasks_, turns_, first_key_, end_;
+  size_t tasks_, turns_;
   size_t part_counters_, turns_taken_, counter_bytes_, statistics_, dq_sums_, partial_sums_;
 };
 

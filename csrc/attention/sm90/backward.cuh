@@ -35,9 +35,7 @@ struct Backward {
   static constexpr int kPieceRows = kPanels == 1 ? kRows / 2 : kRows;
   static constexpr int kPieceFloats = kPieceRows * kPanelColumns;
 
-  // A warpgroup's one piece goes through shared memory and the copy engine. Wide heads leave no
-  // room for that, and add theirs from registers.
-  static constexpr bool kStaged = kPieces == 2;
+  static constexpr int kFirstGroupPieces = kPieces / 2;
 
   struct Shared {
     Tile<kKeys, kSize> k;
@@ -45,7 +43,7 @@ struct Backward {
     Tile<kRows, kSize> q[kStages];
     Tile<kRows, kSize> d_out[kStages];
     Tile<kRows, kKeys> ds[2];
-    float4 dq[2][kStaged ? kPieceFloats / 4 : 1];
+    float4 dq[kPieces][kPieceFloats / 4];
     RowStatistics<kRows> statistics[kStages];
     Barrier keys_full;
     Ring<kStages> query_ring;
@@ -78,16 +76,13 @@ struct Backward {
     }
   }
 
-  static TREEFOLD_DEVICE float* dq_piece(const BackwardArguments& arguments, int64_t index,
-                                         int piece) {
-    return arguments.dq_sums + (index * kPieces + piece) * kPieceFloats;
-  }
-
   TREEFOLD_DEVICE void add_dq(int group) const {
     const BlockTask block(arguments);
     TurnKeeper turns(arguments, block.task, group);
     Ring<1>& ring = shared.dq_rings[group];
     Slot<1> slot;
+    const int first = group * kFirstGroupPieces;
+    const int pieces = group == 0 ? kFirstGroupPieces : kPieces - kFirstGroupPieces;
     const auto settle = [] {
       wait_additions_done<0>();
       fence_global_copies();
@@ -98,7 +93,8 @@ struct Backward {
       if (turns.active()) fence_global_copies();
       ring.wait_full(slot);
       if (elected()) {
-        start_adding(dq_piece(arguments, index, group), shared.dq[group]);
+        start_adding(arguments.dq_sums + (int64_t{index} * kPieces + first) * kPieceFloats,
+                     shared.dq[first], pieces * sizeof(shared.dq[0]));
         wait_additions_read<0>();
       }
       ring.release(slot);
@@ -118,8 +114,6 @@ struct Backward {
           group_(kSplitsKeys ? warp / kGroupWarps : int{!kSumsDk}),
           baton_(group_),
           step_(block_.first_step()),
-          dq_step_(step_),
-          turns_(arguments_, block_.task, warp),
           keys_(block_.keys_from(warp_row())) {
       dk_.clear();
       dv_.clear();
@@ -142,15 +136,16 @@ struct Backward {
           sum<false>();
           publish_dq();
         }
-        if constexpr (!kStaged) turns_.pass([] {});
       }
       BlockTask(arguments_).finish<T, kKeys, kWidth, kSumsDk, kSumsDv>(dk_, dv_, warp_, warp_row());
     }
 
    private:
+    static constexpr int kOwnPieces = kSumsDk ? kFirstGroupPieces : kPieces - kFirstGroupPieces;
+
     [[nodiscard]] TREEFOLD_DEVICE int warp_row() const { return warp_ * kWarpRows % kKeys; }
 
-    // Computes a step's P and dS, while the sums of the step before finish.
+    // Computes a step's P and dS, and passes the baton on once their products have started.
     template <bool kFirst>
     TREEFOLD_DEVICE void weigh() {
       const int group_row = kSplitsKeys ? group_ * kGroupRows : 0;
@@ -196,48 +191,39 @@ struct Backward {
     TREEFOLD_DEVICE void sum() {
       const int whole = weighed_ - 2 + group_ + !kWithSums;
       const auto& ds = shared_.ds[whole & 1];
-      if (!kStaged && whole >= 0) turns_.take(dq_step_.tile, block_.index_of(dq_step_), [] {});
+      Fragment<kPieceRows> dq[kOwnPieces];
       baton_.take();
 #pragma unroll
-      for (int first = 0; first < kPieces; first += 2) {
-        const int piece = first + group_;
-        const bool last = first + 2 >= kPieces;
-        Fragment<kPieceRows> dq;
-        start_product<T, kKeys>(dq, along_rows(shared_.k, kPanels == 1 ? 0 : piece),
+      for (int i = 0; i < kOwnPieces; ++i) {
+        const int piece = group_ * kFirstGroupPieces + i;
+        start_product<T, kKeys>(dq[i], along_rows(shared_.k, kPanels == 1 ? 0 : piece),
                                 along_columns(ds, kPanels == 1 ? piece * kPieceRows : 0));
-        if (kWithSums && last) {
-          if constexpr (kSumsDv) {
-            start_adding_product(dv_, p_, along_rows(shared_.d_out[summed_slot_.stage]));
-          }
-          if constexpr (kSumsDk) {
-            start_adding_product(dk_, ds_, along_rows(shared_.q[summed_slot_.stage]));
-          }
-          wait_products<kSumsDv + kSumsDk>(dq);
-        } else {
-          wait_products<0>(dq);
-        }
-        if (whole >= 0 && piece < kPieces) hand_over(dq, piece);
       }
-      if (!kStaged && whole >= 0) block_.advance(dq_step_);
+      if constexpr (kWithSums && kSumsDv) {
+        start_adding_product(dv_, p_, along_rows(shared_.d_out[summed_slot_.stage]));
+      }
+      if constexpr (kWithSums && kSumsDk) {
+        start_adding_product(dk_, ds_, along_rows(shared_.q[summed_slot_.stage]));
+      }
+      wait_products<kWithSums ? kSumsDv + kSumsDk : 0>(dq[0]);
+      if constexpr (kOwnPieces == 2) pin(dq[1]);
+      if (whole >= 0) hand_over(dq);
     }
 
-    TREEFOLD_DEVICE void hand_over(const Fragment<kPieceRows>& dq, int piece) {
-      if constexpr (kStaged) {
-        shared_.dq_rings[group_].wait_empty(dq_slot_);
+    TREEFOLD_DEVICE void hand_over(const Fragment<kPieceRows> (&dq)[kOwnPieces]) {
+      float4* const quads = shared_.dq[group_ * kFirstGroupPieces] + threadIdx.x % kGroupThreads;
+      constexpr int kQuads = kPieceRows / 8;
+      shared_.dq_rings[group_].wait_empty(dq_slot_);
 #pragma unroll
-        for (int i = 0; i < dq.kSize / 4; ++i) {
-          shared_.dq[group_][i * kGroupThreads + threadIdx.x % kGroupThreads] = dq.quad(i);
-        }
-        unpublished_ = true;
-      } else {
-        add_to_sums(dq, dq_piece(arguments_, block_.index_of(dq_step_), piece) +
-                            warp_ % kGroupWarps * kQuadFloats);
+      for (int i = 0; i < kOwnPieces * kQuads; ++i) {
+        quads[i * kGroupThreads] = dq[i / kQuads].quad(i % kQuads);
       }
+      unpublished_ = true;
     }
 
     // Apart from `hand_over`, because the fence would hold up the products that follow it.
     TREEFOLD_DEVICE void publish_dq() {
-      if (!kStaged || !unpublished_) return;
+      if (!unpublished_) return;
       fence_shared_writes();
       shared_.dq_rings[group_].full[0].arrive_as_warp();
       dq_slot_.advance();
@@ -257,8 +243,6 @@ struct Backward {
     const int group_;
     const Baton<2> baton_;
     Step step_;
-    Step dq_step_;
-    TurnKeeper turns_;
     const KeyPair keys_;
     int weighed_ = 0;
     bool unpublished_ = false;
@@ -283,7 +267,7 @@ struct Backward {
     if (warp < kGroupWarps) {
       shrink_registers<24>();
       if (warp < 2) {
-        if constexpr (kStaged) add_dq(warp);
+        add_dq(warp);
       } else if (warp == 2 && elected()) {
         load();
       }

@@ -30,7 +30,7 @@ struct BackwardShape {
 constexpr BackwardShape backward_shape(int head_size) {
   if (head_size == 64) return {96, 128, 3};
   if (head_size <= 128) return {64, 128, 3};
-  return {64, 64, head_size == 192 ? 3 : 2};
+  return {head_size == 192 ? 64 : 48, 64, 2};
 }
 
 template <class T, int kSize>

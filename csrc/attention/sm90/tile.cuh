@@ -60,12 +60,11 @@ TREEFOLD_DEVICE void load_bytes(T& shared, const void* global, Barrier& barrier)
 }
 
 // Starts adding floats to global memory. Only the calling thread can wait for it.
-template <class T>
-TREEFOLD_DEVICE void start_adding(float* global, const T& shared) {
+TREEFOLD_DEVICE void start_adding(float* global, const void* shared, uint32_t bytes) {
   asm volatile(
       "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
       "cp.async.bulk.commit_group;" ::"l"(global),
-      "r"(shared_address(&shared)), "n"(sizeof(T))
+      "r"(shared_address(shared)), "r"(bytes)
       : "memory");
 }
 

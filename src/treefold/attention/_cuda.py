@@ -1,16 +1,17 @@
 """The GPU back end. PyTorch owns all memory, and nothing here waits for the device."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Generic, TypeVar
+from typing import Any
 
 import torch
 
 from treefold.attention._call import Call, Gradients, aligned
 
 try:
-    from treefold._cuda import BackwardPass, Family, ForwardPass
+    from treefold._cuda import BackwardPass, Family, ForwardPass, MaskTables
 except ModuleNotFoundError as error:
     raise RuntimeError(
         "q: is on a GPU, but treefold was built for the CPU only. "
@@ -20,23 +21,13 @@ except ModuleNotFoundError as error:
 FAMILY_VARIABLE = "TREEFOLD_KERNELS"
 _AMPERE, _HOPPER = (8, 0), (9, 0)
 
-_Pass = TypeVar("_Pass", ForwardPass, BackwardPass)
-
 
 def forward(call: Call) -> None:
-    call = _with_aligned_inputs(call)
-    with torch.cuda.device(call.q.device):
-        plan = _planned(ForwardPass, call)
-        scratch = plan.allocate_scratch()
-        plan.native.run(call.native(), *plan.addresses(scratch))
+    _run(ForwardPass, call, (), ())
 
 
 def backward(call: Call, gradients: Gradients) -> None:
-    call = _with_aligned_inputs(call)
-    with torch.cuda.device(call.q.device):
-        plan = _planned(BackwardPass, call, call.deterministic)
-        scratch = plan.allocate_scratch()
-        plan.native.run(call.native(), gradients.native(), *plan.addresses(scratch))
+    _run(BackwardPass, call, (call.deterministic,), (gradients.native(),))
 
 
 def family(device: torch.device, dtype: torch.dtype) -> Family:
@@ -56,45 +47,61 @@ def _family(device: torch.device, dtype: torch.dtype, forced: str) -> Family:
     return Family.sm90 if on_wgmma else Family.sm80
 
 
-class _Plan(Generic[_Pass]):
-    """A pass, with its tables on the current device."""
+def _run(
+    kind: type[ForwardPass | BackwardPass],
+    call: Call,
+    options: tuple[Any, ...],
+    arguments: tuple[Any, ...],
+) -> None:
+    call = _with_aligned_inputs(call)
+    q, attention = call.q, call.native()
+    kernels = family(q.device, q.dtype)
+    with torch.cuda.device(q.device):
+        mask = _uploaded(call, (MaskTables,), lambda: MaskTables(call.forest, call.window))
+        plan = _uploaded(
+            call,
+            (kind, kernels, q.dtype, q.shape[1:], call.v.shape[1:], options),
+            lambda: kind(kernels, call.forest, mask.native, attention, *options),
+        )
+        stream = torch.cuda.current_stream()
+        scratch = q.new_empty(plan.native.scratch_bytes, dtype=torch.uint8)
+        device = mask.address(stream), plan.address(stream), scratch.data_ptr(), stream.cuda_stream
+        plan.native.run(attention, *arguments, device)
 
-    def __init__(self, native: _Pass) -> None:
-        self.native: _Pass = native
+
+class _Uploaded:
+    """A native mask or pass, with its tables on the current device."""
+
+    def __init__(self, native: Any) -> None:
+        self.native = native
         on_host = torch.empty(native.table_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         native.write_tables(on_host.data_ptr())
         self._tables = on_host.cuda(non_blocking=True)
         stream = torch.cuda.current_stream()
-        self._uploaded = stream.record_event()
+        self._arrival = stream.record_event()
         self._streams = {stream.cuda_stream}
 
-    def allocate_scratch(self) -> torch.Tensor:
-        return self._tables.new_empty(self.native.scratch_bytes)
-
-    def addresses(self, scratch: torch.Tensor) -> tuple[int, int, int]:
-        """Of the tables, the scratch and the current stream, for which the tables are made safe."""
-        stream = torch.cuda.current_stream()
+    def address(self, stream: torch.cuda.Stream) -> int:
+        """Of the tables, which are made safe for `stream` to read."""
         # A capture may not wait for outside work, and starts only when all of that is done.
         if stream.cuda_stream not in self._streams and not torch.cuda.is_current_stream_capturing():
-            stream.wait_event(self._uploaded)
+            stream.wait_event(self._arrival)
             self._tables.record_stream(stream)
             self._streams.add(stream.cuda_stream)
-        return self._tables.data_ptr(), scratch.data_ptr(), stream.cuda_stream
+        return self._tables.data_ptr()
 
 
-def _planned(kind: type[_Pass], call: Call, *options: bool) -> _Plan[_Pass]:
-    q = call.q
-    kernels = family(q.device, q.dtype)
-    key = kind, kernels, q.device, q.dtype, q.shape[1:], call.v.shape[1:], call.window, *options
+def _uploaded(call: Call, key: tuple[Any, ...], make: Callable[[], Any]) -> _Uploaded:
+    key = *key, call.q.device, call.window
     if key not in call.plans:
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "forest: has no plan for this call yet, and a CUDA graph cannot upload one. "
                 "Run the same call, and its backward pass, once before the capture."
             )
-        call.plans[key] = _Plan(kind(kernels, call.forest, call.native(), call.window, *options))
-    plan: _Plan[_Pass] = call.plans[key]
-    return plan
+        call.plans[key] = _Uploaded(make())
+    uploaded: _Uploaded = call.plans[key]
+    return uploaded
 
 
 def _with_aligned_inputs(call: Call) -> Call:
