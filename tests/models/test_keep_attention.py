@@ -215,6 +215,38 @@ def test_one_graph_serves_every_layer_and_batch(how, launches):
     assert len(graphs) == (1 if how == "forward" else 2)
 
 
+def test_compiled_model(launches):
+    torch.compiler.reset()
+    model = torch.compile(checkpointed(num_hidden_layers=1), backend="aot_eager")
+    assert launches_of_an_exact_update(model, plain(num_hidden_layers=1), launches) == 1
+
+
+@either_checkpointing
+def test_backward_in_pieces(reentrant, launches):
+    model, (ids, mask) = checkpointed(reentrant=reentrant), pad(rollouts())
+    reference, counts = plain(), []
+    expected = gradients(reference, row_by_row(reference, ids, mask)[0].square().sum())
+    treefold.score(model, ids, mask)
+    for keep in (False, True):
+        model.zero_grad()
+        launches.clear()
+        options = {"max_tokens": 16, "strict": True, "keep_attention": keep}
+        treefold.backward(model, lambda s, _: s.logprobs.square().sum(), ids, mask, **options)
+        assert_same_gradients({name: p.grad for name, p in model.named_parameters()}, expected)
+        counts.append(len(launches))
+    assert counts[0] == 2 * counts[1] > 2 * LAYERS
+
+
+@either_checkpointing
+@pytest.mark.parametrize("keep", [False, True])
+def test_nothing_to_score_gives_zero_gradients(reentrant, keep):
+    model, (ids, mask) = checkpointed(reentrant=reentrant), pad(rollouts())
+    scores = treefold.score(model, ids, mask, loss_mask=mask * 0, keep_attention=keep)
+    grads = gradients(model, scores.logprobs.sum())
+    assert len(grads) == len(list(model.parameters()))
+    assert not any(grad.any() for grad in grads.values())
+
+
 def test_option_must_be_a_bool():
     with pytest.raises(TypeError, match=r"^keep_attention: must be True or False"):
         treefold.score(plain(), rollouts(), keep_attention="no")

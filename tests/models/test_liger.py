@@ -56,9 +56,11 @@ def test_replaced_forward_keeps_the_balancing_loss():
     torch.testing.assert_close(actual, expected)
 
 
-def test_kernels_in_tritons_interpreter():
+def test_rotation_in_tritons_interpreter():
     # Triton reads the variable when a kernel is defined, so this takes a process of its own.
-    subprocess.run([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    subprocess.run(
+        [sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
+    )
 
 
 @pytest.mark.gpu
@@ -67,8 +69,5 @@ def test_kernels_on_the_gpu():
 
 
 if __name__ == "__main__":
-    import triton.language as tl
-    from liger_kernel.ops import rms_norm
-
-    rms_norm.rsqrt = lambda x: tl.rsqrt(x)  # the interpreter has no libdevice
-    check("qwen3", "cpu", {}, num_hidden_layers=1)
+    # The interpreter cannot run the other kernels; this is the one that depends on positions.
+    check("qwen3", "cpu", ONLY_THE_FORWARD | {"rope": True}, num_hidden_layers=1)
