@@ -11,6 +11,7 @@ add_executable(treefold_tests
   mask_test.cpp
   oracle.cpp
   pack_test.cpp
+  pieces_test.cpp
   samples.cpp
 )
 target_link_libraries(treefold_tests PRIVATE treefold_attention_cpu treefold_forest GTest::gtest_main)

@@ -34,9 +34,9 @@ def training(reentrant, family="qwen3", **settings):
     return model
 
 
-def shard(model):
+def shard(model, head_apart=True):
     mesh = dist.init_device_mesh("cpu", (2,))
-    for module in (*model.model.layers, model.lm_head, model):
+    for module in (*model.model.layers, *[model.lm_head] * head_apart, model):
         fully_shard(module, mesh=mesh)
     return model
 
@@ -107,8 +107,8 @@ def check_ddp(reentrant, **options):
     check_failures(wrapper, model)
 
 
-def check_fsdp(reentrant):
-    model = shard(training(reentrant))
+def check_fsdp(reentrant, head_apart):
+    model = shard(training(reentrant), head_apart)
     for pair in PAIRS:
         update(model, pair)
         assert_averaged(model, pair)
@@ -146,8 +146,9 @@ def run_rank(rank, store):
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
     check_ddp(reentrant=True, gradient_as_bucket_view=True)
     check_ddp(reentrant=False, find_unused_parameters=True)
-    for reentrant in (None, False, True):
-        check_fsdp(reentrant)
+    check_fsdp(reentrant=None, head_apart=False)
+    check_fsdp(reentrant=False, head_apart=True)
+    check_fsdp(reentrant=True, head_apart=False)
     for wrap in (DistributedDataParallel, shard):
         check_balancing_loss(wrap)
     check_refusals()

@@ -22,6 +22,7 @@ from treefold.models._attention import Fold
 from treefold.models._model import Model
 
 _LAYER = "_treefold_layer"
+_numbers = itertools.count()  # of pieces and of layers
 
 Slot = tuple[int, ...]  # a module's number, and how often it had attended before in this pass
 Pair = tuple[Tensor, Tensor]  # of keys and values, or of their gradients
@@ -38,8 +39,6 @@ class _Part(NamedTuple):
 class Keys:
     """What one piece's attention reads from the pieces above, and keeps for those below."""
 
-    _numbers = itertools.count()
-
     def __init__(self, parent: "Keys | None", path: Tensor, held: bool) -> None:
         self.context: list[_Part] = []
         if parent is not None and len(path) > 0:
@@ -51,7 +50,7 @@ class Keys:
         self.sums: dict[Slot, Pair] = {}  # float32
         self.calls: Counter[int] = Counter()
         self.forward_is_over = False
-        number = next(self._numbers)
+        number = next(_numbers)
         self.number = torch.tensor([number], device="cpu")
         _live[number] = self
 
@@ -127,8 +126,8 @@ def numbered_layers(model: Model) -> Iterator[None]:
     """With tensors, for torch.compile would make a graph for each value of an integer."""
     unnumbered = [module for module in model.modules if _LAYER not in vars(module)]
     try:
-        for number, module in enumerate(unnumbered):
-            vars(module)[_LAYER] = torch.tensor([number], device="cpu")
+        for module in unnumbered:
+            vars(module)[_LAYER] = torch.tensor([next(_numbers)], device="cpu")
         yield
     finally:
         for module in unnumbered:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -96,12 +95,7 @@ class Plan:
         else:
             call = functools.partial(model, *tokens)
         width, transform = step.piece.shape[1], self.verdict.transform
-        try:
-            results = call_and_score(model, call, width, step.targets, transform, entropy)
-        except BaseException as error:
-            # While the frame of an interrupted checkpoint lives, it captures all later passes.
-            traceback.clear_frames(error.__traceback__)
-            raise
+        results = call_and_score(model, call, width, step.targets, transform, entropy)
         keys.forward_is_over = True
         return keys, *results
 

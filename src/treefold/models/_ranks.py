@@ -34,7 +34,7 @@ class Ranks:
         if group is not None and self.alone:
             raise ValueError("group: is given, but the model is under neither DDP nor FSDP2")
 
-        self._groups = []
+        self._groups: list[Any] = []
         if self.shards:
             self._groups = self._mesh_groups() if group is None else [group]
         elif self.ddp is not None and self.reduces:  # under no_sync, ranks need not call together
