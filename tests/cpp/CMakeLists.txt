@@ -6,6 +6,7 @@ endif()
 add_executable(treefold_tests
   backward_plan_test.cpp
   cpu_attention_test.cpp
+  cpu_head_test.cpp
   forest_test.cpp
   forward_plan_test.cpp
   mask_test.cpp
@@ -14,7 +15,8 @@ add_executable(treefold_tests
   pieces_test.cpp
   samples.cpp
 )
-target_link_libraries(treefold_tests PRIVATE treefold_attention_cpu treefold_forest GTest::gtest_main)
+target_link_libraries(treefold_tests PRIVATE
+  treefold_attention_cpu treefold_forest treefold_head_cpu GTest::gtest_main)
 
 include(GoogleTest)
 gtest_discover_tests(treefold_tests DISCOVERY_TIMEOUT 60)
