@@ -66,7 +66,8 @@ NB_MODULE(_cuda, module) {
              const Attention& like, bool deterministic) {
             const Kernels kernels = find_kernels(family, like.dtype, like.heads);
             new (self)
-                BackwardPass(kernels.backward, forest, mask.mask(), like.heads, deterministic);
+                BackwardPass(deterministic ? kernels.deterministic_backward : kernels.backward,
+                             forest, mask.mask(), like.heads, deterministic);
           },
           "family"_a, "forest"_a, "mask"_a, "like"_a, "deterministic"_a)
       .def(

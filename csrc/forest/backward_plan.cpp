@@ -1,8 +1,9 @@
 #include "forest/backward_plan.h"
 
 #include <algorithm>
+#include <numeric>
 #include <span>
-#include <tuple>
+#include <utility>
 
 namespace treefold {
 namespace {
@@ -21,8 +22,9 @@ int32_t cut_key_tile(const Forest& forest, const Mask& mask, int32_t begin, int3
   const int32_t limit =
       std::min(begin + tile_keys, begin < forest.context() ? forest.context() : forest.tokens());
   const int32_t reach = std::max(mask.end[begin], begin + 2 * tile_keys);
+  if (extremes(mask.end, begin, limit).max <= reach) return limit;
   int32_t end = begin + 1;
-  while (end < limit && mask.end[end] <= reach) ++end;
+  while (mask.end[end] <= reach) ++end;
   return end;
 }
 
@@ -60,14 +62,15 @@ class Viewers {
 class Grid {
  public:
   Grid(const Forest& forest, const Mask& mask, int32_t tile_queries)
-      : origin_(forest.context()), size_(tile_queries) {
+      : origin_(forest.context()), size_(tile_queries), tiles_(round_up(forest.tokens())) {
+    if (mask.window == kNoWindow) return;
     for (int32_t begin = origin_; begin < forest.tokens(); begin += size_) {
       const int32_t end = std::min(begin + size_, forest.tokens());
       max_first_key_.push_back(extremes(mask.first_key, begin, end).max);
     }
   }
 
-  [[nodiscard]] int32_t tiles() const { return static_cast<int32_t>(max_first_key_.size()); }
+  [[nodiscard]] int32_t tiles() const { return tiles_; }
 
   [[nodiscard]] Interval touching(Interval tokens) const {
     return {round_down(tokens.begin), round_up(tokens.end)};
@@ -92,7 +95,8 @@ class Grid {
 
   int32_t origin_;
   int32_t size_;
-  std::vector<int32_t> max_first_key_;
+  int32_t tiles_;
+  std::vector<int32_t> max_first_key_;  // only under a window
 };
 
 // Query tiles for the given tokens, in pieces of at most `limit`. Cuts fall on multiples of
@@ -123,12 +127,20 @@ std::vector<Interval> cut_into_pieces(std::span<const Interval> tokens, const Gr
 // Band by band, from the last. Within a band ancestors, the heaviest, go first. But where tasks
 // take turns, a later one waits for the earlier ones to come down to its tiles, so those that start
 // lowest go first, and among them the shortest.
-void order(std::vector<KeyTask>& tasks, int32_t limit, bool deterministic) {
-  std::ranges::stable_sort(tasks, {}, [&](const KeyTask& task) {
-    const int32_t band = (task.tile_end - 1) / limit;
-    return deterministic ? std::tuple(-band, task.tile_end, -task.key_begin)
-                         : std::tuple(-band, 0, 0);
-  });
+void order(std::vector<KeyTask>& tasks, int32_t tiles, int32_t limit, bool deterministic) {
+  if (deterministic) {
+    std::ranges::stable_sort(
+        tasks, {}, [](const KeyTask& task) { return std::pair(task.tile_end, -task.key_begin); });
+  }
+  const auto rank = [&](const KeyTask& task) {
+    return tiles / limit - std::max(task.tile_end - 1, 0) / limit;
+  };
+  std::vector<int32_t> places(tiles / limit + 2, 0);
+  for (const KeyTask& task : tasks) ++places[rank(task) + 1];
+  std::partial_sum(places.begin(), places.end(), places.begin());
+  std::vector<KeyTask> ordered(tasks.size());
+  for (const KeyTask& task : tasks) ordered[places[rank(task)]++] = task;
+  tasks = std::move(ordered);
 }
 
 void number_parts(std::span<KeyTask> tasks, int32_t partial_sums) {
@@ -177,7 +189,7 @@ BackwardPlan::BackwardPlan(const Forest& forest, const Mask& mask, TileShape sha
                        0, parts, partial_sum, kNone});
     }
   }
-  order(tasks, max_task_tiles, deterministic);
+  order(tasks, grid.tiles(), max_task_tiles, deterministic);
   number_parts(tasks, partial_sums);
   if (deterministic) turns = assign_turns(tasks, grid.tiles());
 }

@@ -127,6 +127,7 @@ using BackwardKernel = Kernel<BackwardArguments>;
 struct Kernels {
   ForwardKernel forward;
   BackwardKernel backward;
+  BackwardKernel deterministic_backward = backward;
 };
 
 }  // namespace treefold::gpu

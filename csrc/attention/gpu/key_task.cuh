@@ -124,4 +124,21 @@ class BlockTask {
   const KeyTask task;
 };
 
+// Adds a warp's transposed block of dQ to the sums, which `dq_offset` lays out.
+template <int kRows>
+TREEFOLD_DEVICE void add_to_sums(const Fragment<kRows>& dq, float* first_quad) {
+#pragma unroll
+  for (int i = 0; i < dq.kSize / 4; ++i) {
+    float* const sums = first_quad + i * 4 * kQuadFloats + lane() * 4;
+#if __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(dq[4 * i]),
+                 "f"(dq[4 * i + 1]), "f"(dq[4 * i + 2]), "f"(dq[4 * i + 3])
+                 : "memory");
+#else
+#pragma unroll
+    for (int j = 0; j < 4; ++j) atomicAdd(sums + j, dq[4 * i + j]);
+#endif
+  }
+}
+
 }  // namespace treefold::gpu

@@ -23,6 +23,7 @@ struct Backward {
   static constexpr int kRows = Config::kBackward.rows;
   static constexpr int kKeys = Config::kBackward.keys;
   static constexpr int kStages = Config::kBackward.stages;
+  static constexpr bool kStaged = Config::kBackward.staged;
   static constexpr int kPanels = Tile<kKeys, kSize>::kPanels;
   static constexpr int kWidth = kPanels * kPanelColumns;
   static constexpr int kThreads = 3 * kGroupThreads;
@@ -43,7 +44,7 @@ struct Backward {
     Tile<kRows, kSize> q[kStages];
     Tile<kRows, kSize> d_out[kStages];
     Tile<kRows, kKeys> ds[2];
-    float4 dq[kPieces][kPieceFloats / 4];
+    float4 dq[kPieces][kStaged ? kPieceFloats / 4 : 1];
     RowStatistics<kRows> statistics[kStages];
     Barrier keys_full;
     Ring<kStages> query_ring;
@@ -76,6 +77,11 @@ struct Backward {
     }
   }
 
+  static TREEFOLD_DEVICE float* dq_piece(const BackwardArguments& arguments, int64_t index,
+                                         int piece) {
+    return arguments.dq_sums + (index * kPieces + piece) * kPieceFloats;
+  }
+
   TREEFOLD_DEVICE void add_dq(int group) const {
     const BlockTask block(arguments);
     TurnKeeper turns(arguments, block.task, group);
@@ -93,8 +99,8 @@ struct Backward {
       if (turns.active()) fence_global_copies();
       ring.wait_full(slot);
       if (elected()) {
-        start_adding(arguments.dq_sums + (int64_t{index} * kPieces + first) * kPieceFloats,
-                     shared.dq[first], pieces * sizeof(shared.dq[0]));
+        start_adding(dq_piece(arguments, index, first), shared.dq[first],
+                     pieces * sizeof(shared.dq[0]));
         wait_additions_read<0>();
       }
       ring.release(slot);
@@ -114,6 +120,7 @@ struct Backward {
           group_(kSplitsKeys ? warp / kGroupWarps : int{!kSumsDk}),
           baton_(group_),
           step_(block_.first_step()),
+          dq_step_(step_),
           keys_(block_.keys_from(warp_row())) {
       dk_.clear();
       dv_.clear();
@@ -191,39 +198,49 @@ struct Backward {
     TREEFOLD_DEVICE void sum() {
       const int whole = weighed_ - 2 + group_ + !kWithSums;
       const auto& ds = shared_.ds[whole & 1];
-      Fragment<kPieceRows> dq[kOwnPieces];
-      baton_.take();
-#pragma unroll
-      for (int i = 0; i < kOwnPieces; ++i) {
-        const int piece = group_ * kFirstGroupPieces + i;
-        start_product<T, kKeys>(dq[i], along_rows(shared_.k, kPanels == 1 ? 0 : piece),
+      const auto start_dq = [&](Fragment<kPieceRows>& dq, int own_piece) {
+        const int piece = group_ * kFirstGroupPieces + own_piece;
+        start_product<T, kKeys>(dq, along_rows(shared_.k, kPanels == 1 ? 0 : piece),
                                 along_columns(ds, kPanels == 1 ? piece * kPieceRows : 0));
+      };
+      baton_.take();
+      if constexpr (kOwnPieces == 2) {
+        Fragment<kPieceRows> dq;
+        start_dq(dq, 0);
+        wait_products<0>(dq);
+        if (whole >= 0) hand_over(dq, 0);
       }
+      Fragment<kPieceRows> dq;
+      start_dq(dq, kOwnPieces - 1);
       if constexpr (kWithSums && kSumsDv) {
         start_adding_product(dv_, p_, along_rows(shared_.d_out[summed_slot_.stage]));
       }
       if constexpr (kWithSums && kSumsDk) {
         start_adding_product(dk_, ds_, along_rows(shared_.q[summed_slot_.stage]));
       }
-      wait_products<kWithSums ? kSumsDv + kSumsDk : 0>(dq[0]);
-      if constexpr (kOwnPieces == 2) pin(dq[1]);
-      if (whole >= 0) hand_over(dq);
+      wait_products<kWithSums ? kSumsDv + kSumsDk : 0>(dq);
+      if (whole >= 0) hand_over(dq, kOwnPieces - 1);
     }
 
-    TREEFOLD_DEVICE void hand_over(const Fragment<kPieceRows> (&dq)[kOwnPieces]) {
-      float4* const quads = shared_.dq[group_ * kFirstGroupPieces] + threadIdx.x % kGroupThreads;
-      constexpr int kQuads = kPieceRows / 8;
-      shared_.dq_rings[group_].wait_empty(dq_slot_);
+    TREEFOLD_DEVICE void hand_over(const Fragment<kPieceRows>& dq, int own_piece) {
+      const int piece = group_ * kFirstGroupPieces + own_piece;
+      if constexpr (kStaged) {
+        if (own_piece == 0) shared_.dq_rings[group_].wait_empty(dq_slot_);
 #pragma unroll
-      for (int i = 0; i < kOwnPieces * kQuads; ++i) {
-        quads[i * kGroupThreads] = dq[i / kQuads].quad(i % kQuads);
+        for (int i = 0; i < dq.kSize / 4; ++i) {
+          shared_.dq[piece][i * kGroupThreads + threadIdx.x % kGroupThreads] = dq.quad(i);
+        }
+        unpublished_ = true;
+      } else {
+        add_to_sums(dq, dq_piece(arguments_, block_.index_of(dq_step_), piece) +
+                            warp_ % kGroupWarps * kQuadFloats);
+        if (own_piece == kOwnPieces - 1) block_.advance(dq_step_);
       }
-      unpublished_ = true;
     }
 
     // Apart from `hand_over`, because the fence would hold up the products that follow it.
     TREEFOLD_DEVICE void publish_dq() {
-      if (!unpublished_) return;
+      if (!kStaged || !unpublished_) return;
       fence_shared_writes();
       shared_.dq_rings[group_].full[0].arrive_as_warp();
       dq_slot_.advance();
@@ -243,6 +260,7 @@ struct Backward {
     const int group_;
     const Baton<2> baton_;
     Step step_;
+    Step dq_step_;
     const KeyPair keys_;
     int weighed_ = 0;
     bool unpublished_ = false;
@@ -267,7 +285,7 @@ struct Backward {
     if (warp < kGroupWarps) {
       shrink_registers<24>();
       if (warp < 2) {
-        add_dq(warp);
+        if constexpr (kStaged) add_dq(warp);
       } else if (warp == 2 && elected()) {
         load();
       }

@@ -25,20 +25,23 @@ struct BackwardShape {
   int rows;  // a thread holds this many registers of S and dP, beside at most 128 of dK and dV
   int keys;
   int stages;
+  bool staged = true;  // dQ goes through shared memory, and not straight from registers
 };
 
-constexpr BackwardShape backward_shape(int head_size) {
+constexpr BackwardShape backward_shape(int head_size, bool takes_turns) {
   if (head_size == 64) return {96, 128, 3};
   if (head_size <= 128) return {64, 128, 3};
-  return {head_size == 192 ? 64 : 48, 64, 2};
+  if (head_size == 192) return {64, 64, 2};
+  // Only staged additions can take turns, and here they leave room for fewer rows, which is slower.
+  return takes_turns ? BackwardShape{48, 64, 2} : BackwardShape{64, 64, 2, false};
 }
 
-template <class T, int kSize>
+template <class T, int kSize, bool kTakesTurns = false>
 struct Config {
   using Element = T;
   static constexpr int kHeadSize = kSize;
   static constexpr ForwardShape kForward = forward_shape(kSize);
-  static constexpr BackwardShape kBackward = backward_shape(kSize);
+  static constexpr BackwardShape kBackward = backward_shape(kSize, kTakesTurns);
 };
 
 }  // namespace treefold::sm90

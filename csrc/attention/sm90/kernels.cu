@@ -9,8 +9,9 @@ namespace {
 
 template <class T>
 Kernels kernels_of() {
-  return {forward_kernel<Config<T, TREEFOLD_HEAD_SIZE>>(),
-          backward_kernel<Config<T, TREEFOLD_HEAD_SIZE>>()};
+  using Usual = Config<T, TREEFOLD_HEAD_SIZE>;
+  using Deterministic = Config<T, TREEFOLD_HEAD_SIZE, !Usual::kBackward.staged>;
+  return {forward_kernel<Usual>(), backward_kernel<Usual>(), backward_kernel<Deterministic>()};
 }
 
 }  // namespace
