@@ -150,20 +150,16 @@ void number_parts(std::span<KeyTask> tasks, int32_t partial_sums) {
   }
 }
 
-std::vector<Turn> assign_turns(std::span<KeyTask> tasks, int32_t tiles) {
-  std::vector<Turn> turns;
-  std::vector<int32_t> added(tiles, 0);
-  for (KeyTask& task : tasks) {
-    task.first_turn = static_cast<int32_t>(turns.size());
-    for (int32_t tile = task.tile_end - 1; tile >= task.tile_begin; --tile) {
-      const int32_t earlier = added[tile]++;
-      if (tile == task.tile_end - 1 || earlier != turns.back().earlier) {
-        turns.push_back({tile, earlier});
-      }
-      turns.back().tile_begin = tile;
+void assign_turns(BackwardPlan& plan, int32_t tiles) {
+  plan.additions.assign(tiles, 0);
+  for (auto task = plan.tasks.rbegin(); task != plan.tasks.rend(); ++task) {
+    task->first_turn = static_cast<int32_t>(plan.turns.size());
+    for (int32_t tile = task->tile_end; tile > task->tile_begin;) {
+      const int32_t later = plan.additions[tile - 1];
+      while (tile > task->tile_begin && plan.additions[tile - 1] == later) ++plan.additions[--tile];
+      plan.turns.push_back({tile, later + 1});
     }
   }
-  return turns;
 }
 
 }  // namespace
@@ -191,7 +187,7 @@ BackwardPlan::BackwardPlan(const Forest& forest, const Mask& mask, TileShape sha
   }
   order(tasks, grid.tiles(), max_task_tiles, deterministic);
   number_parts(tasks, partial_sums);
-  if (deterministic) turns = assign_turns(tasks, grid.tiles());
+  if (deterministic) assign_turns(*this, grid.tiles());
 }
 
 }  // namespace treefold

@@ -22,7 +22,7 @@ struct KeyTask {
   int32_t tile_end;
   int32_t unmasked_begin;  // the query tiles in which every query sees a whole tile of keys
   int32_t unmasked_end;
-  int32_t part;   // this task is the part-th of its key tile's `parts`
+  int32_t part;  // this task is the part-th of its key tile's `parts`
   int32_t parts;
   int32_t partial_sum;  // which float32 sum the parts share; kNone if there is one part
   int32_t first_turn;   // index into BackwardPlan::turns, or kNone
@@ -32,18 +32,20 @@ struct KeyTask {
   }
 };
 
-// From query tile `tile_begin` up, `earlier` tasks add to dQ before this one. A task's turns are
-// listed from its last tile down, the order in which kernels walk them.
+// From query tile `tile_begin` up, a task adds to dQ when `remaining` additions are left, its own
+// included. Those are its ancestors', whose number seldom changes from tile to tile. A task's turns
+// are listed from its last tile down, the order in which kernels walk them.
 struct Turn {
   int32_t tile_begin;
-  int32_t earlier;
+  int32_t remaining;
 };
 
 struct BackwardPlan {
   // Tasks that read the same queries are neighbours, for the cache's sake. A task only ever waits
   // for earlier ones. Every key is in some task, whose range is empty if no query sees it.
   std::vector<KeyTask> tasks;
-  std::vector<Turn> turns;  // empty unless `deterministic`
+  std::vector<Turn> turns;         // empty unless `deterministic`
+  std::vector<int32_t> additions;  // likewise; how many each query tile gets in all
   int32_t partial_sums = 0;
 
   // No task has more than `max_task_tiles` query tiles.

@@ -81,9 +81,10 @@ void check_turns(const BackwardPlan& plan, int32_t tiles) {
     for (int32_t tile = task.tile_end - 1; tile >= task.tile_begin; --tile) {
       if (tile < plan.turns.at(turn).tile_begin) ++turn;
       ASSERT_LE(plan.turns.at(turn).tile_begin, tile);
-      ASSERT_EQ(plan.turns.at(turn).earlier, added[tile]++);
+      ASSERT_EQ(plan.additions.at(tile) - plan.turns.at(turn).remaining, added[tile]++);
     }
   }
+  ASSERT_EQ(added, plan.additions);
 }
 
 void check_plan(const Forest& forest, const Mask& mask, TileShape shape, int32_t limit,

@@ -78,7 +78,7 @@ class BackwardKernel::Worker {
       if (tile < kernel_.plan_.turns[turn].tile_begin) ++turn;
       for (int32_t head = key_head * group; head < (key_head + 1) * group; ++head) {
         differentiate(keys, queries_of(tile, head), task.masked(tile),
-                      kernel_.plan_.turns[turn].earlier);
+                      kernel_.plan_.additions[tile] - kernel_.plan_.turns[turn].remaining);
       }
     }
     if (task.parts > 1) sum_parts(task, key_head, keys.dkv_t);

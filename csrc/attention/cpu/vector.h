@@ -1,7 +1,7 @@
 // The widest vector of floats that this file's compiler flags allow, and functions of it.
 //
-// Only tile_math.cpp includes this. Everything has internal linkage, or the linker could hand one
-// instruction set's copy of a function to another's callers.
+// Only files compiled for each instruction set include this. Everything has internal linkage, or
+// the linker could hand one instruction set's copy of a function to another's callers.
 #pragma once
 
 #include <cstdint>

@@ -101,13 +101,14 @@ struct BackwardArguments {
   int32_t tile_count;
   const KeyTask* tasks;
   const Turn* turns;  // null unless deterministic
+  const int32_t* additions;
   const int32_t* first_key;
   const int32_t* end;
   void* statistics;             // RowStatistics [packs, tiles]
   float* dq_sums;               // [packs, tiles], each in the order of the accumulators' registers
   float* partial_sums;          // [partial sums, key heads], likewise, dK then dV
   PartCounters* part_counters;  // [partial sums, key heads, kCountersPerTile], zeroed
-  int32_t* turns_taken;         // [packs, tiles, kCountersPerTile], zeroed
+  int32_t* turns_taken;         // [packs, tiles, kCountersPerTile]; minus the additions left
 };
 
 // Each warp owns a slice of a sum and counts for itself, so that no block-wide barrier is needed.

@@ -140,12 +140,13 @@ BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, const Ma
   tile_count_ = (forest.queries() + tile_tokens - 1) / tile_tokens;
   tasks_ = add_table(plan.tasks);
   turns_ = add_table(plan.turns);
+  additions_ = add_table(plan.additions);
 
   const size_t tiles = static_cast<size_t>(tile_count_) * (heads.queries >> rows_.pack_log2);
   const size_t sums = static_cast<size_t>(plan.partial_sums) * heads.keys;
   part_counters_ = scratch_.reserve(sums * kCountersPerTile * sizeof(PartCounters));
-  turns_taken_ = scratch_.reserve(deterministic ? tiles * kCountersPerTile * sizeof(int32_t) : 0);
   counter_bytes_ = scratch_.bytes();
+  turns_taken_ = scratch_.reserve(deterministic ? tiles * kCountersPerTile * sizeof(int32_t) : 0);
   statistics_ = scratch_.reserve(tiles * kernel.query_rows / 16 * sizeof(RowStatistics<16>));
   dq_sums_ = scratch_.reserve(tiles * kernel.query_rows * kernel.width * sizeof(float));
   partial_sums_ = scratch_.reserve(sums * 2 * kernel.keys * kernel.width * sizeof(float));
@@ -166,6 +167,7 @@ void BackwardPass::run(const Attention& attention, const Gradients& gradients,
                   .tile_count = tile_count_,
                   .tasks = at<KeyTask>(tables, tasks_),
                   .turns = deterministic_ ? at<Turn>(tables, turns_) : nullptr,
+                  .additions = at<int32_t>(tables, additions_),
                   .first_key = mask_table(mask, rows_.tokens, kFirstKey),
                   .end = mask_table(mask, rows_.tokens, kEnd),
                   .statistics = scratch + statistics_,

@@ -89,7 +89,7 @@ class BackwardPass : public Pass {
   BackwardKernel kernel_;
   bool windowed_, deterministic_;
   int32_t task_count_, tile_count_;
-  size_t tasks_, turns_;
+  size_t tasks_, turns_, additions_;
   size_t part_counters_, turns_taken_, counter_bytes_, statistics_, dq_sums_, partial_sums_;
 };
 

@@ -36,7 +36,8 @@ struct BlockRows {
   }
 };
 
-// Gathers the row statistics, gives the sinks their gradient and zeroes the sums of dQ.
+// Gathers the row statistics, gives the sinks their gradient and resets the sums of dQ and their
+// turns.
 template <class T, int kRows, int kWidth>
 __global__ void __launch_bounds__(2 * kRows)
     prepare_rows(const __grid_constant__ BackwardArguments arguments) {
@@ -84,6 +85,10 @@ __global__ void __launch_bounds__(2 * kRows)
     }
   }
 
+  if (arguments.turns != nullptr && threadIdx.x < kCountersPerTile) {
+    arguments.turns_taken[block.index * kCountersPerTile + threadIdx.x] =
+        -arguments.additions[block.tile];
+  }
   auto* sums = reinterpret_cast<float4*>(arguments.dq_sums + block.index * (kRows * kWidth));
 #pragma unroll
   for (int i = 0; i < kWidth / 8; ++i) sums[i * 2 * kRows + threadIdx.x] = {};

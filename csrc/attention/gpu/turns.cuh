@@ -48,11 +48,12 @@ class TurnKeeper {
     if (!active()) return;
     if (tile < turn_.tile_begin) {
       const Turn next = arguments_.turns[next_turn_++];
-      turn_ = {uniform(next.tile_begin), uniform(next.earlier)};
+      turn_ = {uniform(next.tile_begin), uniform(next.remaining)};
     }
     const int32_t count = read_count(counter(index));
     pass(settle);
-    if (__any_sync(kAllLanes, count < turn_.earlier)) wait_for_count(counter(index), turn_.earlier);
+    if (__any_sync(kAllLanes, count < -turn_.remaining))
+      wait_for_count(counter(index), -turn_.remaining);
     held_ = index;
   }
 
