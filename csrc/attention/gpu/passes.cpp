@@ -104,7 +104,7 @@ ForwardPass::ForwardPass(ForwardKernel kernel, const Forest& forest, const Mask&
 
 void ForwardPass::run(const Attention& attention, const Device& device) const {
   if (tile_count_ == 0) return;
-  const auto [mask, tables, scratch, stream] = device;
+  auto [mask, tables, scratch, stream] = device;
   bind_context();
   check(cudaMemsetAsync(scratch, 0, sizeof(int32_t), stream));
   kernel_.launch({.attention = attention,
@@ -155,7 +155,7 @@ BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, const Ma
 void BackwardPass::run(const Attention& attention, const Gradients& gradients,
                        const Device& device) const {
   if (task_count_ == 0) return;
-  const auto [mask, tables, scratch, stream] = device;
+  auto [mask, tables, scratch, stream] = device;
   bind_context();
   if (counter_bytes_ > 0) check(cudaMemsetAsync(scratch, 0, counter_bytes_, stream));
   kernel_.launch({.attention = attention,
