@@ -16,8 +16,7 @@ def unfolded_logprobs(model: Any, ids: torch.Tensor, scored: torch.Tensor) -> to
     states, targets = hidden[:, :-1][scored[:, 1:]], ids[scored]
 
     def chunk(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        logits = _logits(model, states).float()
-        return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+        return _logprobs(_logits(model, states).float(), targets)
 
     rows = max(1, _LOGITS_PER_CHUNK // model.config.get_text_config().vocab_size)
     chunks = zip(torch.split(states, rows), torch.split(targets, rows), strict=True)
@@ -32,6 +31,14 @@ def head_matches(model: Any, ids: torch.Tensor) -> bool:
     return found.shape == expected.shape and not bool(
         (found - expected).abs().max() > _HEAD_TOLERANCE * expected.abs().max()
     )
+
+
+def _logprobs(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    if not logits.is_cpu:
+        return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    # On a CPU, cross_entropy loses a peaked distribution's smallest terms. With a trained model
+    # that moves gradients by 1e-4, which would be blamed on folding.
+    return logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(1)
 
 
 def _logits(model: Any, states: torch.Tensor) -> torch.Tensor:
