@@ -79,6 +79,19 @@ def test_the_deadline_leaves_candidates_waiting(tune, run):
     assert (result["waiting"], result["candidates"][0]["outcome"]) == (1, "waiting")
 
 
+def test_builds_that_outlast_the_deadline_hold_up_nothing_else(tune, tmp_path):
+    for name, start in [("quick", None), ("stuck", kernel(100, first="# slow"))]:
+        toml = write_task(tmp_path / f"{name}-task", start) / "task.toml"
+        build = "if grep slow kernel.sh; then sleep 600; fi"
+        toml.write_text(toml.read_text().replace("sh -n kernel.sh", build))
+        tune("init", toml, "-o", name)
+        submit(tune, name, kernel(50), "--parent", 0)
+    submit(tune, "quick", kernel(25, first="# slow"), "--parent", 0)
+    stuck, quick = tune("evaluate", "stuck", "quick", "--seconds", 5)["runs"]
+    assert [node["outcome"] for node in quick["candidates"]] == ["right", "waiting"]
+    assert stuck["waiting"] == 1
+
+
 def test_a_broken_task_costs_the_other_runs_nothing(tune, run, tmp_path):
     tune("init", write_task(tmp_path / "broken", kernel(100, answer=7)), "-o", "other")
     submit(tune, run, kernel(50), "--parent", 0)

@@ -7,7 +7,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from treefold._errors import UserError
@@ -24,6 +24,7 @@ from treefold.tune.judge._verdict import Energy, Failure, Outcome, Verdict
 from treefold.tune.tasks import Candidate, ModuleTask, ProjectTask, Task
 
 _NO_GPU = "needs a GPU, and the CUDA driver shows none."
+_BASELINES = ""  # in the place of a candidate's digest
 
 
 class Judge:
@@ -52,6 +53,7 @@ class Judge:
         self._site = Site(settings, Processes(scratch), self.device, name, arch, cache, scratch)
         self._benches: dict[object, Bench] = {}
         self._failed_builds: dict[tuple[Bench, str], Verdict] = {}
+        self._prepared: set[tuple[Bench, str]] = set()
 
     def __enter__(self) -> "Judge":
         return self
@@ -89,10 +91,20 @@ class Judge:
     def _failed(self, failure: Failure) -> Verdict:
         return Verdict(failure.outcome, failure.message.strip(), device=self.device_name)
 
-    def _side_by_side(self, jobs: Sequence[Callable[[], None]]) -> None:
+    def _side_by_side(
+        self, jobs: Sequence[Callable[[], None]], patience: float | None, enough: Callable[[], bool]
+    ) -> None:
+        """From the time `patience` on, gives up the remaining jobs once there is `enough`."""
         pool = ThreadPoolExecutor(self._site.settings.jobs or len(os.sched_getaffinity(0)))
         try:
-            for future in [pool.submit(job) for job in jobs]:
+            futures = [pool.submit(job) for job in jobs]
+            left = wait(futures, None if patience is None else patience - time.monotonic()).not_done
+            while left and not enough():
+                left = wait(left, return_when=FIRST_COMPLETED).not_done
+            if left:
+                with self._site.processes.cutting_off():
+                    wait(left)
+            for future in futures:
                 with contextlib.suppress(OutOfTime):
                     future.result()
         except BaseException:
@@ -107,8 +119,12 @@ class Judge:
         work: Sequence[tuple[Task, Candidate]],
         baselines: Sequence[Task] = (),
         deadline: float | None = None,
+        patience: float | None = None,
     ) -> None:
-        """Builds candidates and compiles baselines side by side, so that later calls need not."""
+        """Builds candidates and compiles baselines side by side, so that later calls need not.
+
+        From the time `patience` on, it stops as soon as some candidate can be measured.
+        """
 
         def build(task: Task, bench: Bench, candidate: Candidate) -> None:
             try:
@@ -119,20 +135,30 @@ class Judge:
                 bench.build(candidate, deadline)
             except Failure as failure:
                 self._failed_builds[bench, candidate.digest] = self._failed(failure)
+            self._prepared.add((bench, candidate.digest))
 
         def warm(bench: Bench) -> None:
             with contextlib.suppress(Failure):  # `baselines` meets it again, and reports it
                 bench.prepare_baselines(deadline)
+            self._prepared.add((bench, _BASELINES))
 
+        def enough() -> bool:
+            left = jobs.keys() - self._prepared
+            return any(not left & {(bench, digest), (bench, _BASELINES)} for bench, digest in keys)
+
+        keys = [(self._bench(task), candidate.digest) for task, candidate in work]
         jobs = {
-            (self._alone(task), ""): functools.partial(warm, self._bench(task))
+            (self._alone(task), _BASELINES): functools.partial(warm, self._bench(task))
             for task in baselines
         }
-        for task, candidate in work:
-            key = (self._bench(task), candidate.digest)
+        for key, (task, candidate) in zip(keys, work, strict=True):
             if key not in self._failed_builds:
                 jobs[key] = functools.partial(build, task, key[0], candidate)
-        self._side_by_side(list(jobs.values()))
+        self._side_by_side(list(jobs.values()), patience, enough)
+
+    def is_prepared(self, task: Task, candidate: Candidate | None = None) -> bool:
+        """Whether `prepare` has got through a candidate or, with none, the task's baselines."""
+        return (self._bench(task), candidate.digest if candidate else _BASELINES) in self._prepared
 
     def build(self, work: Sequence[tuple[Task, Candidate]]) -> list[Verdict | None]:
         """Compiles with no GPU. Gives a verdict for each candidate that does not build."""

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,8 +61,12 @@ def ending(status: int) -> str:
 
 
 class Process:
-    def __init__(self, job: Job, channel: socket.socket, control: socket.socket) -> None:
+    def __init__(
+        self, job: Job, channel: socket.socket, control: socket.socket, cut_off: threading.Event
+    ) -> None:
         self._log = job.log
+        self._cut_off = cut_off
+        self.awaited = False
         self._channel = channel
         self._replies = channel.makefile("rb")
         self._control = control
@@ -77,6 +81,15 @@ class Process:
 
     def _read(self) -> Any:
         """The next message, or None if the process has ended."""
+        self.awaited = True
+        message = None if self._cut_off.is_set() else self._read_in_time()
+        self.awaited = False
+        if self._cut_off.is_set():  # even after a reply, it may have been killed
+            self.close()
+            raise OutOfTime
+        return message
+
+    def _read_in_time(self) -> Any:
         start = time.monotonic()
         own = float("inf") if self._limit is None else self._limit - self._waited
         callers = float("inf") if self._deadline is None else self._deadline - start
@@ -155,6 +168,7 @@ class Processes:
         self._server: subprocess.Popen[bytes] | None = None
         self._requests: socket.socket | None = None
         self._started: list[Process] = []
+        self._cut_off = threading.Event()
 
     def _request(self, kind: bytes, ends: list[socket.socket]) -> None:
         if self._server is None or self._server.poll() is not None:
@@ -175,7 +189,7 @@ class Processes:
         socket.send_fds(self._requests, [kind], [end.fileno() for end in ends])
 
     def _start(self, job: Job, seconds: float | None, deadline: float | None) -> Process:
-        if deadline is not None and time.monotonic() >= deadline:
+        if self._cut_off.is_set() or (deadline is not None and time.monotonic() >= deadline):
             raise OutOfTime
         (channel, their_channel), (control, their_control) = (socket.socketpair() for _ in "12")
         with self._lock, their_channel, their_control:
@@ -192,7 +206,7 @@ class Processes:
                 raise OutOfTime from None
             log = (self._scratch / "server.log").read_text(errors="replace")
             raise UserError(f"The judge could not start a process: {log[-300:].strip()}") from None
-        process = Process(job, channel, control)
+        process = Process(job, channel, control, self._cut_off)
         process.allow(seconds, deadline)
         with self._lock:
             self._started = [*(p for p in self._started if p._status is None), process]
@@ -223,6 +237,18 @@ class Processes:
         deadline: float | None,
     ) -> Process:
         return self._start(Job([], role, cwd, env, self._new_log()), seconds, deadline)
+
+    @contextlib.contextmanager
+    def cutting_off(self) -> Iterator[None]:
+        """In this block, whoever waits for a process gets OutOfTime. Idle processes live on."""
+        self._cut_off.set()
+        try:
+            for process in self._started:
+                if process.awaited:
+                    process.kill()
+            yield
+        finally:
+            self._cut_off.clear()
 
     def kill_all(self) -> None:
         """Safe while other threads wait for their processes."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ Doing = Callable[[str], contextlib.AbstractContextManager[None]]
 _PROFILE_SECONDS = 120.0
 _LEAST_PROFILE_SECONDS = 5.0  # with less, a profile would only be cut off
 _MOST_FINALISTS = 4
+_BUILDS_SHARE = 0.75  # of the time; then slow builds make way for what is ready
 
 
 @dataclass
@@ -28,8 +30,17 @@ class Evaluator:
     doing: Doing = lambda what: contextlib.nullcontext()
 
     def evaluate(self, runs: Sequence[Run], profiling: Profiling, *, energy: bool) -> list[str]:
-        """Every run's verdicts come before any profile. Returns the faults of whole runs."""
+        """Every run's verdicts come before any energy or profile. Returns whole runs' faults."""
         faults: dict[Run, str] = {}
+
+        def each_run(step: Callable[[Run], None]) -> None:
+            for run in runs:
+                try:
+                    if run not in faults:
+                        step(run)
+                except UserError as error:  # one broken task must not cost the others their turn
+                    faults[run] = f"{run.folder}: {error}"
+
         with contextlib.ExitStack() as locks, contextlib.suppress(OutOfTime):
             stopwatch = Stopwatch()
             for run in runs:
@@ -37,13 +48,9 @@ class Evaluator:
                 run.stopwatch = stopwatch
                 self.check_device(run)
             self._prepare(runs)
-            for run in runs:
-                try:
-                    self.judge_waiting(run)
-                    if energy:
-                        self.meter(run)
-                except UserError as error:  # one broken task must not cost the others their turn
-                    faults[run] = f"{run.folder}: {error}"
+            each_run(self._judge_prepared)
+            if energy:
+                each_run(self.meter)
             for run in runs:
                 for node in [] if run in faults else _to_profile(run, profiling):
                     self.profile(run, node)
@@ -75,8 +82,16 @@ class Evaluator:
     def _prepare(self, runs: Sequence[Run]) -> None:
         waiting = [(run.task, run.whole(n.candidate)) for run in runs for n in run.state.waiting()]
         new = [run.task for run in runs if self.judge.device_name not in run.state.baselines]
+        now = time.monotonic()
+        patience = self.deadline and now + _BUILDS_SHARE * (self.deadline - now)
         with self.doing("Compiling"):
-            self.judge.prepare(waiting, baselines=new, deadline=self.deadline)
+            self.judge.prepare(waiting, new, self.deadline, patience)
+
+    def _judge_prepared(self, run: Run) -> None:
+        is_prepared = functools.partial(self.judge.is_prepared, run.task)
+        if self.judge.device_name in run.state.baselines or is_prepared():
+            nodes = [node for node in run.state.waiting() if is_prepared(run.whole(node.candidate))]
+            self.judge_nodes(run, nodes)
 
     def time_baselines(self, run: Run) -> None:
         device = self.judge.device_name
@@ -86,9 +101,9 @@ class Evaluator:
             found = {name: verdict.to_json() for name, verdict in verdicts.items()}
             run.record("timed_baselines", device=device, verdicts=found)
 
-    def judge_waiting(self, run: Run) -> None:
+    def judge_nodes(self, run: Run, nodes: Sequence[Node]) -> None:
         self.time_baselines(run)
-        if not (nodes := run.state.waiting()):
+        if not nodes:
             return
         candidates = [run.whole(node.candidate) for node in nodes]
         with self.doing(f"Judging {len(nodes)} of {run.name}"):

@@ -66,7 +66,7 @@ def _take_rounds(
     nodes = run.state.waiting()
     drops = 0
     while not evaluator.is_late():
-        evaluator.judge_waiting(run)
+        evaluator.judge_nodes(run, run.state.waiting())
         for node in nodes:
             if node.verdict or node.dropped:
                 on_settled(node)
