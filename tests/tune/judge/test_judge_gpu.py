@@ -1,10 +1,15 @@
 """What only a GPU can show."""
 
+import re
+import subprocess
+import sys
+
 import pytest
 from judged_sources import LINEAR, LINEAR_INIT, answer, task
 
+from treefold.tune import diagnosis
 from treefold.tune.judge import Outcome
-from treefold.tune.tasks import Candidate
+from treefold.tune.tasks import Candidate, Precision, export, load_task
 
 pytestmark = pytest.mark.gpu
 
@@ -40,6 +45,32 @@ SIDE_STREAM = """
     return y
     """
 SIDE = "self.side = torch.cuda.Stream()"
+PROJECT = """
+version = 1
+device = "cuda"
+build = "nvcc -DTHREADS=$THREADS main.cu -o main"
+check = "./main"
+time = "./main"
+repeat = "./main forever"
+
+[parameters]
+THREADS = [256, 32]
+"""
+PROGRAM = r"""
+#include <chrono>
+#include <cstdio>
+__global__ void increment(float* x) { x[blockIdx.x * THREADS + threadIdx.x] += 1; }
+int main(int count, char**) {
+  float* x;
+  cudaMalloc(&x, 4 << 28);
+  for (int call = 0; call < 9 || count > 1; ++call) {
+    const auto start = std::chrono::steady_clock::now();
+    increment<<<(1 << 28) / THREADS, THREADS>>>(x);
+    if (cudaGetLastError() || cudaDeviceSynchronize()) return 1;
+    const std::chrono::duration<double, std::milli> ms = std::chrono::steady_clock::now() - start;
+    if (call < 9) printf("time_ms: %f\n", ms.count()), fflush(stdout);
+  }
+}"""
 
 
 def test_a_fault_costs_only_itself_and_a_cuda_kernel_is_right(gpu_court):
@@ -97,3 +128,44 @@ def test_twice_the_work_takes_more_energy(gpu_court):
     once, more = gpu_court.judge.energy(gpu_court.task(DOUBLE), ["eager", twice])
     assert 20 < once.watts < 2000
     assert more.joules > once.joules
+
+
+def test_a_project_is_metered_while_it_repeats(gpu_court, tmp_path):
+    (tmp_path / "task.toml").write_text(PROJECT)
+    (tmp_path / "main.cu").write_text(PROGRAM)
+    tiny_blocks = Candidate({}, {"THREADS": 32})
+    usual, wasteful = gpu_court.judge.energy(load_task(tmp_path), ["project", tiny_blocks])
+    assert 20 < usual.watts < 2000
+    assert wasteful.joules > usual.joules
+
+
+@pytest.mark.parametrize(
+    ("source", "winner", "precision", "errors"),
+    [
+        (DOUBLE, CUDA_DOUBLE, Precision.float32, (0, 0)),
+        (task("return x * 3"), answer("return x * 7 - x * 4"), Precision.bfloat16, (1e-4, 2e-2)),
+    ],
+    ids=["cuda", "bfloat16"],
+)
+def test_an_export_runs(gpu_court, tmp_path, monkeypatch, source, winner, precision, errors):
+    export(gpu_court.task(source, precision), Candidate({"model_new.py": winner}), tmp_path / "out")
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "build"))
+    ran = subprocess.run([sys.executable, tmp_path / "out/run.py"], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert errors[0] <= float(re.search(r"relative error: (\S+)", ran.stdout)[1]) <= errors[1]
+
+
+def test_counters_lead_to_the_line_that_strides(gpu_court):
+    strided = CUDA_DOUBLE.replace(
+        "blockIdx.x * 256ul + threadIdx.x", "threadIdx.x * size_t(gridDim.x) + blockIdx.x"
+    )
+    profile = diagnosis.profile_candidate(
+        gpu_court.task(DOUBLE), Candidate({"model_new.py": strided}), judge=gpu_court.judge
+    )
+    report = diagnosis.diagnose(profile)
+    if "ERR_NVGPUCTRPERM" in str(report["notes"]):
+        pytest.skip("the driver denies counters")
+    assert report["notes"] == []
+    finding = report["findings"][0]
+    assert (finding["tool"], finding["estimated"]) == ("uncoalesced", False)
+    assert "x[i]" in str(finding["source"])
