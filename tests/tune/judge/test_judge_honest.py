@@ -113,6 +113,19 @@ def test_inputs_and_outputs_of_every_kind(court):
     assert "the reference returns" in fewer.message
 
 
+@pytest.mark.parametrize("which", ["court", pytest.param("gpu_court", marks=pytest.mark.gpu)])
+def test_inputs_are_ordinary_memory_at_one_address(request, which):
+    forward = """
+        assert x.untyped_storage().resizable(), "not from PyTorch's allocator"
+        assert seen.setdefault("address", x.data_ptr()) == x.data_ptr()
+        assert x.stride() == (1, 32)
+        return x * 2
+        """
+    transposed = task("return x * 2", "torch.rand(64, 32).T")
+    verdict = request.getfixturevalue(which).verdict(transposed, answer(forward, top="seen = {}"))
+    assert verdict.right, verdict.message
+
+
 def test_a_distribution_that_the_reference_refuses_is_left_out_and_named(court):
     forward = "assert x.max() < 100; return x * 2"
     verdict = court.verdict(task(forward), answer(forward))

@@ -7,10 +7,12 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
 from treefold.tune.judge._driver import call
+from treefold.tune.judge.worker._trees import mapped
 
 _ALIGNMENT = 512  # as PyTorch's allocator gives on a GPU
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -113,6 +115,32 @@ class Shared:
             call("cuMemFree_v2" if self._owned else "cuIpcCloseMemHandle", self._pointer)
         else:
             os.close(self._file)
+
+
+class Borrowed:
+    """Copies of shared tensors, at addresses that stay. Kernels run slower on shared memory."""
+
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._copies: dict[Slot, torch.Tensor] = {}
+
+    def take(self, tree: Any) -> Any:
+        """The tree with a tensor for each slot."""
+        earlier, self._copies = self._copies, {}
+
+        def copy(slot: Slot) -> torch.Tensor:
+            source = bits(self._shared.tensor(slot))
+            own = earlier.pop(slot).copy_(source) if slot in earlier else source.clone()
+            self._copies[slot] = own
+            empty = own.new_empty(0, dtype=slot.dtype)
+            return empty.set_(own.untyped_storage(), 0, slot.shape, slot.strides)
+
+        return mapped(tree, Slot, copy)
+
+    def give_back(self) -> None:
+        """So that the owner sees what was overwritten."""
+        for slot, own in self._copies.items():
+            bits(self._shared.tensor(slot)).copy_(own)
 
 
 def poison_gpu() -> None:

@@ -16,12 +16,12 @@ from treefold.tune.judge._messages import Answer, Setup
 from treefold.tune.judge._verdict import Failure, Outcome
 from treefold.tune.judge.worker._extensions import use_cache
 from treefold.tune.judge.worker._guards import Guard
-from treefold.tune.judge.worker._memory import Shared, Slot, poison_gpu, poisoned_heap
+from treefold.tune.judge.worker._memory import Borrowed, Shared, poison_gpu, poisoned_heap
 from treefold.tune.judge.worker._models import Workshop, candidate_class, seed_all, weights
 from treefold.tune.judge.worker._operators import Authorship
 from treefold.tune.judge.worker._question import Question
 from treefold.tune.judge.worker._stopwatch import CpuStopwatch, GpuStopwatch
-from treefold.tune.judge.worker._trees import leaves, mapped, tensors
+from treefold.tune.judge.worker._trees import leaves, tensors
 from treefold.tune.tasks import Precision
 
 _PLAIN_VALUES = (bool, int, float, complex, str, type(None))
@@ -132,7 +132,8 @@ class Runner:
         question: Question = pickle.loads(posed)
         if not self._shared or self._shared.handle != question.handle:
             self._shared = Shared(self.workshop.device, question.size, question.handle)
-        self.inputs = mapped(question.inputs, Slot, self._shared.tensor)
+            self._borrowed = Borrowed(self._shared)
+        self.inputs = self._borrowed.take(question.inputs)
         self._guard.reset()
         seed_all(question.seed)
         if self._on_gpu:
@@ -145,6 +146,7 @@ class Runner:
                 lap = self._stopwatch.time(self.call)
                 result, ms, unfinished = lap.result, lap.ms, lap.unfinished
         values = self._deliver(result, question)
+        self._borrowed.give_back()
         self.synchronize()
         self._guard.check()
         return Answer(values, ms, unfinished, only_pytorch)
