@@ -1,4 +1,4 @@
-"""The best candidate for grouped_matmul.py so far. A coding model wrote it. It needs a Hopper GPU.
+"""The best candidate for grouped_matmul.py. A coding model wrote it. It needs a Hopper GPU.
 
 treefold tune check examples/tune/grouped_matmul.py examples/tune/grouped_matmul_cute.py \\
     --no-compile
@@ -17,6 +17,7 @@ SOURCE = r"""
 // steps of 32 where A's height is always 64: uneven groups cost almost no padding. A cluster of two
 // blocks takes up to 256 tokens, which it loads once, and 128 features a block. Clusters draw tiles
 // from a counter, since tiles differ in cost.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // else a width of 160 is five of 32
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 #include <cutlass/numeric_conversion.h>
@@ -31,7 +32,8 @@ using Full = cutlass::arch::ClusterTransactionBarrier;
 using Empty = cutlass::arch::ClusterBarrier;
 
 constexpr int kFeatures = 128, kTokens = 256, kDepth = 128 / sizeof(Element), kStages = 4;
-constexpr int kBoxTokens = 32, kStep = 32, kMaxExperts = 256, kStagedTokens = 128;
+constexpr int kStep = 32, kStagedTokens = 128;
+constexpr int kMaxExperts = 256, kMaxRows = 1 << 23;  // chunks are counted in 16 bits
 
 template <int kRows>
 using TileLayout =
@@ -45,18 +47,19 @@ struct Problem {
   int experts, n, k;
 };
 
+struct alignas(16) Work {
+  int expert, feature, token, tokens;  // no tokens: the end
+};
+
 struct Shared {
   alignas(1024) Element weight[kStages][kFeatures * kDepth];
   Element x[kStages][kTokens * kDepth];
   uint128_t staged[2][kStagedTokens][8];
-  Full full[kStages], tile_full[2];
-  Empty empty[kStages];
-  int tile[2];
-  int offsets[kMaxExperts + 1], chunks_before[kMaxExperts + 1];
-};
-
-struct Work {
-  int expert, feature, token, tokens;
+  Full full[kStages], next_full;
+  Empty empty[kStages], next_wanted;
+  Work next;
+  int offsets[kMaxExperts + 1];
+  ushort2 chunks_before[kMaxExperts + 1];  // of small experts, and of large ones
 };
 
 struct Slot {
@@ -72,72 +75,100 @@ struct Block {
   const int rank = block_rank_in_cluster();
   const int columns = problem.n / (2 * kFeatures);
 
-  __device__ int tiles() const { return shared.chunks_before[problem.experts] * columns; }
+  __device__ int chunks_of(int tokens) const { return ceil_div(tokens, +kTokens); }
 
-  // An expert's tokens are cut into chunks of nearly equal size.
+  // An expert's tokens are cut into chunks of nearly equal size. An expert of one chunk waits for
+  // DRAM and a larger one for the tensor cores, so the two kinds are dealt out evenly mixed.
   __device__ Work tile_at(int index) const {
-    const int chunk = index / columns;
+    const ushort2 all = shared.chunks_before[problem.experts];
+    const int total = all.x + all.y, place = index / columns;
+    if (place >= total) return {};
+    const int small_before = place * all.x / total;
+    const bool small = (place + 1) * all.x / total > small_before;
+    const int chunk = small ? small_before : place - small_before;
+    const auto before = [&](int expert) -> int {
+      return small ? shared.chunks_before[expert].x : shared.chunks_before[expert].y;
+    };
     int expert = 0;
     for (int step = kMaxExperts / 2; step > 0; step /= 2) {
-      if (expert + step < problem.experts && shared.chunks_before[expert + step] <= chunk)
-        expert += step;
+      if (expert + step < problem.experts && before(expert + step) <= chunk) expert += step;
     }
     const int begin = shared.offsets[expert], end = shared.offsets[expert + 1];
-    const int chunks = shared.chunks_before[expert + 1] - shared.chunks_before[expert];
-    const int steps = ceil_div(end - begin, +kStep), own = chunk - shared.chunks_before[expert];
+    const int chunks = chunks_of(end - begin), own = chunk - before(expert);
+    const int steps = ceil_div(end - begin, +kStep);
     const int first = begin + steps * own / chunks * kStep;
     const int last = ::min(begin + steps * (own + 1) / chunks * kStep, end);
-    return {expert, (index % columns * 2 + rank) * kFeatures, first, last - first};
+    return {expert, index % columns * 2 * kFeatures, first, last - first};
   }
 
   __device__ void count_chunks() const {
-    int total = 0;
-    for (int expert = threadIdx.x; expert - threadIdx.x <= problem.experts; expert += 32) {
-      const int begin = problem.offsets[::min(expert, problem.experts)];
-      const int own =
-          ceil_div(problem.offsets[::min(expert + 1, problem.experts)] - begin, +kTokens);
-      int upto = own;
+    const int lane = threadIdx.x % 32;
+    for (int expert = lane; expert <= problem.experts; expert += 32)
+      shared.offsets[expert] = problem.offsets[expert];
+    __syncwarp();
+    unsigned total = 0;  // both counts, as its halves
+    for (int expert = lane; expert - lane <= problem.experts; expert += 32) {
+      const int tokens =
+          expert < problem.experts ? shared.offsets[expert + 1] - shared.offsets[expert] : 0;
+      const unsigned own = chunks_of(tokens) << (tokens <= kTokens ? 0 : 16);
+      unsigned upto = own;
       for (int lanes = 1; lanes < 32; lanes *= 2) {
-        const int below = __shfl_up_sync(~0u, upto, lanes);
-        if (threadIdx.x >= lanes) upto += below;
+        const unsigned below = __shfl_up_sync(~0u, upto, lanes);
+        if (lane >= lanes) upto += below;
       }
-      if (expert <= problem.experts) {
-        shared.offsets[expert] = begin;
-        shared.chunks_before[expert] = total + upto - own;
-      }
+      const unsigned before = total + upto - own;
+      if (expert <= problem.experts)
+        shared.chunks_before[expert] = make_ushort2(before, before >> 16);
       total += __shfl_sync(~0u, upto, 31);
     }
   }
 
-  __device__ int next_index(int turn) const {
-    shared.tile_full[turn % 2].wait(turn / 2 % 2);
-    return shared.tile[turn % 2];
+  // One thread of the cluster draws each tile and hands it to both blocks.
+  __device__ void schedule() const {
+    const ushort2 all = shared.chunks_before[problem.experts];
+    const int tiles = (all.x + all.y) * columns;
+    for (int index = blockIdx.x / 2, turn = 0;; ++turn) {
+      const Work tile = tile_at(index);
+      for (int block = 0; block < 2; ++block) {
+        shared.next_full.arrive_and_expect_tx(sizeof(Work), block);
+        int field = 0;
+        for (int value : {tile.expert, tile.feature + block * kFeatures, tile.token, tile.tokens}) {
+          store_shared_remote(value, cast_smem_ptr_to_uint(&shared.next) + 4 * field++,
+                              cast_smem_ptr_to_uint(&shared.next_full), block);
+        }
+      }
+      if (!tile.tokens) return;
+      shared.next_wanted.wait(turn % 2);
+      index = gridDim.x / 2 + atomicInc(problem.drawn, tiles - 1);
+    }
+  }
+
+  __device__ Work next_tile(int turn) const {
+    shared.next_full.wait(turn % 2);
+    return shared.next;
   }
 
   __device__ void load() const {
+    const int steps = problem.k / kDepth;
+    const auto policy = uint64_t(TMA::CacheHintSm90::EVICT_NORMAL);
     Slot slot{0, 1};
-    for (int index = blockIdx.x / 2, turn = 0; index < tiles(); index = next_index(turn++)) {
-      const int next = rank == 0 ? gridDim.x / 2 + atomicInc(problem.drawn, tiles() - 1) : 0;
-      const Work tile = tile_at(index);
-      const int boxes = ceil_div(tile.tokens, +kBoxTokens);
-      for (int depth = 0; depth < problem.k; depth += kDepth, slot.advance()) {
+    for (int turn = 0;; ++turn) {
+      const Work tile = next_tile(turn);
+      if (!tile.tokens) return;
+      const int boxes = ceil_div(tile.tokens, +kStep);
+      for (int step = 0; step < steps; ++step, slot.advance()) {
         shared.empty[slot.stage].wait(slot.phase);
-        shared.full[slot.stage].arrive_and_expect_tx((kFeatures + boxes * kBoxTokens) * 128);
+        shared.full[slot.stage].arrive_and_expect_tx((kFeatures + boxes * kStep) * 128);
         auto* full = reinterpret_cast<uint64_t*>(&shared.full[slot.stage]);
-        const auto policy = uint64_t(TMA::CacheHintSm90::EVICT_NORMAL);
-        SM90_TMA_LOAD_2D::copy(&problem.weight, full, policy, shared.weight[slot.stage], depth,
-                               tile.expert * problem.n + tile.feature);
+        SM90_TMA_LOAD_2D::copy(&problem.weight, full, policy, shared.weight[slot.stage],
+                               step * kDepth, tile.expert * problem.n + tile.feature);
         for (int box = rank; box < boxes; box += 2) {
           SM90_TMA_LOAD_MULTICAST_2D::copy(&problem.x, full, 0b11, policy,
-                                           shared.x[slot.stage] + box * kBoxTokens * kDepth, depth,
-                                           tile.token + box * kBoxTokens);
+                                           shared.x[slot.stage] + box * kStep * kDepth,
+                                           step * kDepth, tile.token + box * kStep);
         }
-      }
-      // A tile has more steps than there are stages, so everyone has read the slot's last index.
-      for (int block = 0; block < 2 && rank == 0; ++block) {
-        shared.tile_full[turn % 2].arrive_and_expect_tx(sizeof(int), block);
-        store_shared_remote(next, cast_smem_ptr_to_uint(&shared.tile[turn % 2]),
-                            cast_smem_ptr_to_uint(&shared.tile_full[turn % 2]), block);
+        // Late, to balance the blocks. From step kStages on, all warps have read `shared.next`.
+        if (rank == 0 && step == ::max(kStages, steps - 8)) shared.next_wanted.arrive();
       }
     }
   }
@@ -221,10 +252,11 @@ struct Block {
 
   __device__ void run() const {
     const int warp = cutlass::canonical_warp_idx_sync();
-    if (warp == 0) count_chunks();
-    if (threadIdx.x == 32) {
+    if (warp == 1) count_chunks();
+    if (threadIdx.x == 0) {
       for (Full& barrier : shared.full) barrier.init(1);
-      for (Full& barrier : shared.tile_full) barrier.init(1);
+      shared.next_full.init(1);
+      shared.next_wanted.init(1);
       for (Empty& barrier : shared.empty)
         barrier.init(2 * 8);  // the computing warps of both blocks
       cutlass::arch::fence_barrier_init();
@@ -233,12 +265,14 @@ struct Block {
     if (warp < 4) {
       cutlass::arch::warpgroup_reg_dealloc<40>();
       if (warp == 0 && elect_one_sync()) load();
+      if (warp == 1 && rank == 0 && elect_one_sync()) schedule();
     } else {
       cutlass::arch::warpgroup_reg_alloc<232>();
       Slot slot;
-      for (int index = blockIdx.x / 2, turn = 0; index < tiles();
-           index = __shfl_sync(~0u, next_index(turn++), 0)) {
-        multiply_narrowest(tile_at(index), slot, warp / 4 - 1);
+      for (int turn = 0;; ++turn) {
+        const Work tile = next_tile(turn);
+        if (!__shfl_sync(~0u, tile.tokens, 0)) break;
+        multiply_narrowest(tile, slot, warp / 4 - 1);
       }
     }
     __syncwarp();
@@ -252,30 +286,36 @@ __global__ void __cluster_dims__(2) __launch_bounds__(384, 1)
   Block{problem, *reinterpret_cast<Shared*>(bytes)}.run();
 }
 
-template <int kRows>
-TmaDescriptor describe(const Element* matrix, int rows, int k) {
-  const Tensor whole = make_tensor(matrix, make_shape(rows, k), make_stride(k, _1{}));
-  return *make_tma_atom(SM90_TMA_LOAD{}, whole, TileLayout<kRows>{},
-                        Shape<Int<kRows>, Int<kDepth>>{})
-              .get_tma_descriptor();
+// CuTe's make_tma_atom would have L2 fetch 128 bytes at a time, and 256 are faster.
+bool describe(TmaDescriptor& map, const Element* matrix, int rows, int k, uint32_t box_rows) {
+  const uint64_t sizes[] = {uint64_t(k), uint64_t(rows)}, stride = k * sizeof(Element);
+  const uint32_t box[] = {kDepth, box_rows}, ones[] = {1, 1};
+  return CUDA_SUCCESS == CUTLASS_CUDA_DRIVER_WRAPPER_CALL(cuTensorMapEncodeTiled)(
+                             &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2,
+                             const_cast<Element*>(matrix), sizes, &stride, box, ones,
+                             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 extern "C" int run(const Element* x, const Element* weight, const int* offsets, Element* y,
                    unsigned* drawn, int rows, int experts, int n, int k, int blocks,
                    cudaStream_t stream) {
-  if (experts > kMaxExperts || n % (2 * kFeatures) || k % kDepth || k <= kStages * kDepth)
+  if (rows > kMaxRows || experts > kMaxExperts || n % (2 * kFeatures) || k % kDepth ||
+      k <= kStages * kDepth)
+    return cudaErrorInvalidValue;
+  Problem problem{{}, {}, offsets, y, drawn, experts, n, k};
+  if (!describe(problem.weight, weight, experts * n, k, kFeatures) ||
+      !describe(problem.x, x, rows, k, kStep))
     return cudaErrorInvalidValue;
   cudaFuncSetAttribute(grouped_matmul, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared));
-  grouped_matmul<<<blocks / 2 * 2, 384, sizeof(Shared), stream>>>(
-      {describe<kFeatures>(weight, experts * n, k), describe<kBoxTokens>(x, rows, k), offsets, y,
-       drawn, experts, n, k});
+  grouped_matmul<<<blocks / 2 * 2, 384, sizeof(Shared), stream>>>(problem);
   return cudaGetLastError();
 }
 """
 
 library = ctypes.CDLL(
     load_inline(
-        "k8a7c5889df",
+        "grouped_matmul",
         cpp_sources="",
         cuda_sources=SOURCE,
         extra_cuda_cflags=[
