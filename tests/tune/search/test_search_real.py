@@ -53,6 +53,21 @@ def test_a_wrong_pytorch_candidate_is_repaired(tune):
     assert report["best"]["lineage"] == [0, 1, 2]
 
 
+def test_baselines_that_were_timed_on_shared_memory_are_named(tune):
+    Path("relu.py").write_text(REFERENCE)
+    tune("init", "relu.py", "-o", "run")
+    log, notes = Path("run/events.jsonl"), []
+    for code in ("x + x.abs()", "x.abs() + x"):
+        Path("model_new.py").write_text(ANSWER.format(code).split("```")[1].removeprefix("python"))
+        tune("submit", "run", "model_new.py", "--parent", 0)
+        [node] = tune("evaluate", "run", "--no-compile", "--profile", "none")["runs"][0][
+            "candidates"
+        ]
+        notes.append(str(node["verdict"]["notes"]))
+        log.write_text(log.read_text().replace(', "own_memory": true', ""))
+    assert ["may be too high" in note for note in notes] == [False, True]
+
+
 def save_random_model(path):
     """A Llama of one layer, which can write only letters and so never ends a reply."""
     import gguf

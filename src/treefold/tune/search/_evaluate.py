@@ -13,6 +13,7 @@ from treefold.tune.judge import Judge, OutOfTime, finalists
 from treefold.tune.search._run import Run, Stopwatch
 from treefold.tune.search._settings import Feedback, Profiling
 from treefold.tune.search._state import ROOT, Node
+from treefold.tune.tasks import ModuleTask
 
 # Says what is being done, for as long as the block lasts.
 Doing = Callable[[str], contextlib.AbstractContextManager[None]]
@@ -21,6 +22,10 @@ _PROFILE_SECONDS = 120.0
 _LEAST_PROFILE_SECONDS = 5.0  # with less, a profile would only be cut off
 _MOST_FINALISTS = 4
 _BUILDS_SHARE = 0.75  # of the time; then slow builds make way for what is ready
+_UNFAIR = (
+    "An earlier treefold timed this run's baselines on shared memory, so the speed-up may be too "
+    "high. tune check gives the true one."
+)
 
 
 @dataclass
@@ -99,15 +104,19 @@ class Evaluator:
             with self.doing(f"Timing the baselines of {run.name}"):
                 verdicts = self.judge.baselines(run.task, deadline=self.deadline)
             found = {name: verdict.to_json() for name, verdict in verdicts.items()}
-            run.record("timed_baselines", device=device, verdicts=found)
+            run.record("timed_baselines", device=device, verdicts=found, own_memory=True)
 
     def judge_nodes(self, run: Run, nodes: Sequence[Node]) -> None:
         self.time_baselines(run)
         if not nodes:
             return
         candidates = [run.whole(node.candidate) for node in nodes]
+        is_module = isinstance(run.task, ModuleTask)
+        is_unfair = is_module and self.judge.device_name in run.state.handicapped
         with self.doing(f"Judging {len(nodes)} of {run.name}"):
             for index, verdict in self.judge.judge(run.task, candidates, deadline=self.deadline):
+                if verdict.right and is_unfair:
+                    verdict = dataclasses.replace(verdict, notes=(*verdict.notes, _UNFAIR))
                 run.record("judged", node=nodes[index].number, verdict=verdict.to_json())
 
     def meter(self, run: Run) -> None:

@@ -64,6 +64,7 @@ class State:
         default_factory=lambda: [Node(ROOT, None, candidate=Candidate({}, {}), speedup=1.0)]
     )
     baselines: dict[str, dict[str, Verdict]] = field(default_factory=dict)  # by device, by name
+    handicapped: set[str] = field(default_factory=set)  # devices with baselines on shared memory
     tokens: int = 0
     seconds: float = 0.0
     tree: _tune.Tree = field(default_factory=_tune.Tree)
@@ -90,6 +91,8 @@ class State:
                 self.baselines[event["device"]] = {
                     name: Verdict.from_json(verdict) for name, verdict in event["verdicts"].items()
                 }
+                if not event.get("own_memory"):
+                    self.handicapped.add(event["device"])
             case "judged":
                 self._settle(self.node(event["node"]), Verdict.from_json(event["verdict"]))
             case "profiled":
