@@ -84,6 +84,7 @@ def test_a_task_is_traced_and_its_longest_kernels_are_counted(profile_spills, tm
         ("echo '==ERROR== ERR_NVGPUCTRPERM - The user does not have permission'; exit 1", "denies"),
         ("echo '==ERROR== LibraryNotLoaded'; echo bye; exit 9", "LibraryNotLoaded"),
         ("echo '==WARNING== No kernels were profiled.'", "No kernels were profiled"),
+        ("echo /tmp/elsewhere", "ncu wrote no counters.ncu-rep"),
         ("sleep 60", "did not end within"),
     ],
 )

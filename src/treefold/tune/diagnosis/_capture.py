@@ -44,8 +44,11 @@ class _Capture:
             raise UserError(f"profiling did not end within {seconds:.0f} s.")
         if "ERR_NVGPUCTRPERM" in output:
             raise UserError(_DENIED)
-        if status or not result.exists():
+        if status:
             raise UserError(complaint(output))
+        if not result.exists():
+            program = Path(command[0]).name
+            raise UserError(f"{program} wrote no {result.name}. It said: {complaint(output)}")
 
     def trace(self) -> None:
         trace, work = self._folder / "trace.json", self._folder / "work.json"
