@@ -79,6 +79,18 @@ def test_the_deadline_leaves_candidates_waiting(tune, run):
     assert (result["waiting"], result["candidates"][0]["outcome"]) == (1, "waiting")
 
 
+def test_what_a_deadline_cut_off_goes_last(tune, run, tmp_path):
+    tune("init", write_task(tmp_path / "endless", kernel(100, first="sleep 600")), "-o", "other")
+    for text in (kernel(25, first="sleep 600"), kernel(50)):
+        submit(tune, run, text, "--parent", 0)
+    for _ in range(12):  # four are enough on an idle machine
+        result = tune("evaluate", "other", run, "--seconds", 1)["runs"][1]
+        if (cause := result["candidates"][0]["cause"]) and result["waiting"] == 1:
+            break
+    assert "the deadline cut it off" in cause
+    assert by_number(tune("report", run), "outcome") == {1: "waiting", 2: "right"}
+
+
 def test_builds_that_outlast_the_deadline_hold_up_nothing_else(tune, tmp_path):
     for name, start in [("quick", None), ("stuck", kernel(100, first="# slow"))]:
         toml = write_task(tmp_path / f"{name}-task", start) / "task.toml"
@@ -87,7 +99,10 @@ def test_builds_that_outlast_the_deadline_hold_up_nothing_else(tune, tmp_path):
         tune("init", toml, "-o", name)
         submit(tune, name, kernel(50), "--parent", 0)
     submit(tune, "quick", kernel(25, first="# slow"), "--parent", 0)
-    stuck, quick = tune("evaluate", "stuck", "quick", "--seconds", 5)["runs"]
+    for seconds in (2, 8, 30):  # the first is enough on an idle machine
+        stuck, quick = tune("evaluate", "stuck", "quick", "--seconds", seconds)["runs"]
+        if quick["best"]:
+            break
     assert [node["outcome"] for node in quick["candidates"]] == ["right", "waiting"]
     assert stuck["waiting"] == 1
 

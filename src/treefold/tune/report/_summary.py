@@ -13,6 +13,12 @@ from treefold.tune.search._state import ROOT, Node, State, median_ms
 Summary = dict[str, Any]
 
 
+def _cause(node: Node) -> str:
+    if node.waits and node.cut_offs > 1:  # once is only bad luck
+        return f"the deadline cut it off {node.cut_offs} times; allow more seconds than --timeout"
+    return node.dropped or (gist(node.verdict.message) if node.verdict else "")
+
+
 def describe_node(node: Node) -> Summary:
     verdict = node.verdict
     return {
@@ -24,7 +30,7 @@ def describe_node(node: Node) -> Summary:
         "note": node.note if node.number != ROOT else "the task's own code",
         "author": node.author,
         "parameters": dict(node.candidate.parameters) if node.candidate else {},
-        "cause": node.dropped or (gist(verdict.message) if verdict else ""),
+        "cause": _cause(node),
         "verdict": verdict.to_json() if verdict else None,
     } | ({"outcome": "start", "label": "start", "speedup": None} if node.number == ROOT else {})
 

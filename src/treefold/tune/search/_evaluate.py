@@ -53,7 +53,9 @@ class Evaluator:
                 run.stopwatch = stopwatch
                 self.check_device(run)
             self._prepare(runs)
-            each_run(self._judge_prepared)
+            # What a deadline has cut off goes last, or one hang would use up every evaluation.
+            for turn in sorted({node.cut_offs for run in runs for node in run.state.nodes}):
+                each_run(functools.partial(self._take_turn, turn=turn))
             if energy:
                 each_run(self.meter)
             for run in runs:
@@ -92,11 +94,24 @@ class Evaluator:
         with self.doing("Compiling"):
             self.judge.prepare(waiting, new, self.deadline, patience)
 
-    def _judge_prepared(self, run: Run) -> None:
-        is_prepared = functools.partial(self.judge.is_prepared, run.task)
-        if self.judge.device_name in run.state.baselines or is_prepared():
-            nodes = [node for node in run.state.waiting() if is_prepared(run.whole(node.candidate))]
-            self.judge_nodes(run, nodes)
+    def _take_turn(self, run: Run, turn: int) -> None:
+        """Judges what is built and was cut off at most `turn` times. The root is the baselines."""
+
+        def is_due(node: Node) -> bool:
+            whole = None if node.number == ROOT else run.whole(node.candidate)
+            return node.cut_offs <= turn and self.judge.is_prepared(run.task, whole)
+
+        def left() -> list[Node]:
+            if self.judge.device_name not in run.state.baselines:
+                return [*filter(is_due, [run.state.nodes[ROOT]])]
+            return [*filter(is_due, run.state.waiting())]
+
+        if self.is_late() or not left():
+            return
+        with contextlib.suppress(OutOfTime):
+            self.judge_nodes(run, [*filter(is_due, run.state.waiting())])
+        if unfinished := left():
+            run.record("spent", tokens=0, cut_off=unfinished[0].number)
 
     def time_baselines(self, run: Run) -> None:
         device = self.judge.device_name

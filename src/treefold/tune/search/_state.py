@@ -24,6 +24,7 @@ class Node:
     note: str = ""
     author: str = ""
     dropped: str = ""  # why it was never written
+    cut_offs: int = 0  # how often a deadline ended its judging
     verdict: Verdict | None = None
     speedup: float | None = None  # over the fastest baseline on the same device
     diagnosis: Report | None = None
@@ -101,6 +102,8 @@ class State:
                 self._attach_energy(event)
             case "spent":
                 self.tokens += int(event["tokens"])
+                if "cut_off" in event:
+                    self.node(event["cut_off"]).cut_offs += 1
             case other:
                 raise ValueError(f"{other!r} is no event")
         self.seconds += float(event.get("seconds", 0))
