@@ -6,6 +6,7 @@ import random
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from rewrite_models import OLD_RUNTIME
 
 BATCH = "n"  # a symbolic size, which stays on an axis of its own
 
@@ -187,6 +188,8 @@ class Chain:
         axis = self.random.randrange(len(shape))
         if self.opset >= 17 and BATCH not in shape[axis:]:
             sizes = tuple(shape[axis:])
+            if OLD_RUNTIME and math.prod(sizes) == 1:  # it refuses to normalise one element
+                return
             self.node("LayerNormalization", [x, sizes, sizes], shape, axis=axis, epsilon=0.1)
         elif len(shape) > 2 and shape[1] != BATCH:
             c = (shape[1],)

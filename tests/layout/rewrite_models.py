@@ -8,9 +8,11 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+from packaging.version import Version
 
 from treefold.layout import optimize
 
+OLD_RUNTIME = Version(onnxruntime.__version__) < Version("1.24")  # all that Python 3.10 gets
 VIEWS = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"}
 COPIES = {"Transpose", "Slice", "Split", "Concat", "Tile", "Expand", "Pad", "Gather"}
 COPIES |= {"DepthToSpace", "SpaceToDepth"}

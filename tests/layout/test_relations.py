@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
+from rewrite_models import OLD_RUNTIME
 
 from treefold import _layout
 from treefold.layout import _graph, _model, _shapes
@@ -112,7 +113,8 @@ COPIES = [
     Case("Pad", (2, 3), opset=10, pads=[0, 1, 1, 0]),
     *(Case("Pad", (3, 4), [2, 1, 1, 3], mode=mode) for mode in ("edge", "reflect", "wrap")),
     *(Case("Pad", (2, 6), [0, -2, 0, 2], mode=mode) for mode in ("edge", "reflect", "wrap")),
-    Case("Pad", (2, 3), [0, 7, 0, 4], mode="wrap"),
+    # An old runtime reads out of bounds where the padding is longer than the axis.
+    Case("Pad", (2, 3), [0, 3, 0, 3] if OLD_RUNTIME else [0, 7, 0, 4], mode="wrap"),
     Case("Pad", ("n", 2), [2, 0, 1, 0], mode="edge"),
     Case("DepthToSpace", ("n", 8, 2, 3), blocksize=2),
     Case("DepthToSpace", (1, 18, "n", 2), blocksize=3, mode="CRD"),
