@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import treefold
-from treefold.attention import _cpu
+from treefold._operators import cpu
 
 FLOPS_PER_PAIR = 14  # times the head size: two products forward and five backward
 
@@ -90,7 +90,7 @@ def main():
             times[name].append(timed(*contestant)[:2])
     best = {name: min(runs, key=sum) for name, runs in times.items()}
 
-    print(f"{_cpu.INSTRUCTION_SET.name}, threads: {args.threads}, {args.dtype}, gap {gap:.1e}")
+    print(f"{cpu.INSTRUCTION_SET.name}, threads: {args.threads}, {args.dtype}, gap {gap:.1e}")
     print(f"{'':<12}{'forward ms':>12}{'backward ms':>13}{'total ms':>10}{'GFLOP/s':>9}")
     for name, (forward, backward) in best.items():
         total = forward + backward

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from treefold.attention import _checks, _function, _ops
+from treefold._operators import arguments, checks
+from treefold.attention import _checks, _ops
 
 __all__ = ["flash_attn_dualkv_varlen_func"]
 
@@ -34,17 +35,17 @@ def flash_attn_dualkv_varlen_func(
     """
     if not causal:
         raise ValueError("causal: must be True; a response's tokens never see later ones")
-    q = _function.autocast("q", q)
-    k_context = _function.autocast("k_context", k_context)
-    v_context = _function.autocast("v_context", v_context)
-    k_decoded = _function.autocast("k_decoded", k_decoded)
-    v_decoded = _function.autocast("v_decoded", v_decoded)
-    scale = _function.as_float("softmax_scale", softmax_scale)
-    context = _function.as_int("context_seqlen", context_seqlen)
+    q = arguments.autocast("q", q)
+    k_context = arguments.autocast("k_context", k_context)
+    v_context = arguments.autocast("v_context", v_context)
+    k_decoded = arguments.autocast("k_decoded", k_decoded)
+    v_decoded = arguments.autocast("v_decoded", v_decoded)
+    scale = arguments.as_float("softmax_scale", softmax_scale)
+    context = arguments.as_int("context_seqlen", context_seqlen)
 
     # The op checks these too, but under its own names.
-    _checks.check_devices(
-        q, k_context=k_context, v_context=v_context, k_decoded=k_decoded, v_decoded=v_decoded
+    checks.check_devices(
+        "q", q, k_context=k_context, v_context=v_context, k_decoded=k_decoded, v_decoded=v_decoded
     )
     _checks.check_queries(q)
     _checks.check_keys_values(q, k_decoded, v_decoded, ("k_decoded", "v_decoded"))
@@ -52,7 +53,7 @@ def flash_attn_dualkv_varlen_func(
         raise ValueError(f"context_seqlen: is {context}, but k_context has {len(k_context)} tokens")
     _checks.check_context("k_context", k_context, context, like=k_decoded)
     _checks.check_context("v_context", v_context, context, like=v_decoded)
-    _checks.check_factor("softmax_scale", scale)
+    checks.check_factor("softmax_scale", scale)
 
     # Offsets are data, which a compiled graph cannot branch on.
     find_table = torch.compiler.disable(_table) if torch.compiler.is_compiling() else _table
@@ -88,7 +89,7 @@ def _table(
         raise ValueError("cu_seqlens_k_decoded: must equal cu_seqlens_q: each key has its query")
     longest = max(lengths, default=0)
     for name, bound in ("max_seqlen_q", max_q), ("max_seqlen_k_decoded", max_k):
-        if _function.as_int(name, bound) < longest:
+        if arguments.as_int(name, bound) < longest:
             raise ValueError(f"{name}: is {bound}, but a response has {longest} tokens")
 
     if context not in responses.tables:
@@ -101,7 +102,7 @@ def _table(
 
 
 def _read(name: str, offsets: Tensor) -> _Responses:
-    _function.check_tensor(name, offsets)
+    arguments.check_tensor(name, offsets)
     known: _Responses | None = _responses.get(offsets)
     # Reading from a GPU waits for it, so there we trust the version, if PyTorch keeps one.
     version = None if offsets.is_cpu or offsets.is_inference() else offsets._version

@@ -13,12 +13,12 @@ from attention_reference import (
 
 import treefold
 from treefold import _core
-from treefold.attention import _cpu
+from treefold._operators import cpu
 
 
 @pytest.fixture(params=_core.instruction_sets(), ids=lambda chosen: chosen.name)
 def each_instruction_set(request, monkeypatch):
-    monkeypatch.setattr(_cpu, "INSTRUCTION_SET", request.param)
+    monkeypatch.setattr(cpu, "INSTRUCTION_SET", request.param)
 
 
 @pytest.mark.usefixtures("each_instruction_set")

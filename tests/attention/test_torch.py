@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import treefold
 from treefold import _core
-from treefold.attention import _plans
+from treefold._operators.plans import look_up
 from treefold.dualkv import flash_attn_dualkv_varlen_func
 
 
@@ -176,7 +176,7 @@ def test_plans_live_as_long_as_the_table(batch, forests_made):
 
     q, k, v = batch.inputs(torch.bfloat16).values()
     out = treefold.attention(q.requires_grad_(), k, v, batch.forest)
-    plans = _plans.look_up(batch.forest._table).plans
+    plans = look_up(batch.forest._table).plans
     marker = weakref.ref(plans.setdefault("marker", Marker()))
     del plans, batch.forest
     gc.collect()

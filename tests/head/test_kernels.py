@@ -14,7 +14,7 @@ from head_reference import (
 )
 
 from treefold import _core
-from treefold.attention import _cpu
+from treefold._operators import cpu
 from treefold.head._head import Targets
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -27,7 +27,7 @@ def processor(request, monkeypatch):
     torch.manual_seed(0)
     if request.param == "cuda":
         return "cuda"
-    monkeypatch.setattr(_cpu, "INSTRUCTION_SET", request.param)
+    monkeypatch.setattr(cpu, "INSTRUCTION_SET", request.param)
     return "cpu"
 
 

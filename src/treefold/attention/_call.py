@@ -7,19 +7,12 @@ called, everything is checked and allocated, and there is at least one query.
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from treefold import _core
+from treefold._operators.tensors import DTYPES, address, view
 
-DTYPES = {
-    torch.float32: _core.DType.FLOAT32,
-    torch.bfloat16: _core.DType.BFLOAT16,
-    torch.float16: _core.DType.FLOAT16,
-}
 NO_WINDOW = 0
-
-_ALIGNMENT = 16  # bytes
 
 
 @dataclass(slots=True)
@@ -50,11 +43,11 @@ class Call:
             (heads, key_heads, key_size, value_size),
             self.scale,
             self.softcap,
-            _address(self.sinks),
-            _view(self.q),
-            (_view(self.k), _view(self.v), _view(self.context_k), _view(self.context_v)),
-            _view(self.out),
-            _address(self.lse),
+            address(self.sinks),
+            view(self.q),
+            (view(self.k), view(self.v), view(self.context_k), view(self.context_v)),
+            view(self.out),
+            address(self.lse),
         )
 
 
@@ -73,30 +66,8 @@ class Gradients:
     def native(self) -> _core.Gradients:
         """The same gradients as addresses, which are valid while this object lives."""
         return _core.Gradients(
-            _view(self.out),
-            _view(self.q),
-            (_view(self.k), _view(self.v), _view(self.context_k), _view(self.context_v)),
-            _address(self.sinks),
+            view(self.out),
+            view(self.q),
+            (view(self.k), view(self.v), view(self.context_k), view(self.context_v)),
+            address(self.sinks),
         )
-
-
-def aligned(tensor: Tensor) -> Tensor:
-    """The tensor itself if vector loads can read its rows, else a contiguous copy."""
-    *outer, last = tensor.stride()
-    rows_aligned = tensor.is_contiguous() or (
-        last == 1 and all(s > 0 and s * tensor.itemsize % _ALIGNMENT == 0 for s in outer)
-    )
-    if rows_aligned and tensor.data_ptr() % _ALIGNMENT == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _view(tensor: Tensor | None) -> tuple[int, int, int]:
-    if tensor is None:
-        return 0, 0, 0
-    token_stride, head_stride, _ = tensor.stride()
-    return tensor.data_ptr(), token_stride, head_stride

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
@@ -63,5 +64,5 @@ def keeping_contexts() -> Any:
 
 
 def _policy(_: Any, operator: Any, *args: Any, **keywords: Any) -> CheckpointPolicy:
-    ours = operator.namespace == "treefold"
+    ours = operator is torch.ops.treefold.attention.default
     return CheckpointPolicy.MUST_SAVE if ours else CheckpointPolicy.PREFER_RECOMPUTE

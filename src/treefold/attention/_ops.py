@@ -5,23 +5,20 @@ every forest. The first `context` tokens of that forest have their keys and valu
 and `context_v`, and no queries.
 """
 
-from collections.abc import Callable
-from functools import cache
-from importlib import import_module
-from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from treefold.attention import _checks, _kept, _plans
-from treefold.attention._call import NO_WINDOW, Call, Gradients, aligned
+from treefold._operators import checks, dispatch, plans
+from treefold._operators.tensors import aligned, given
+from treefold.attention import _checks, _kept
+from treefold.attention._call import NO_WINDOW, Call, Gradients
 
-# A graph that torch.compile captured by itself would replay one forest's plan for all others.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
+_BACK_ENDS = "treefold.attention._"
 
 
-@torch.library.custom_op("treefold::attention", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("treefold::attention", mutates_args=(), tags=dispatch.TAGS)
 def forward(
     q: Tensor,
     k: Tensor,
@@ -38,7 +35,7 @@ def forward(
     """Returns the output, and log2 of each softmax's denominator, which has no gradient."""
 
     def compute() -> tuple[Tensor, Tensor]:
-        back_end = _back_end(q.device)
+        back_end = dispatch.back_end(_BACK_ENDS, "q", q.device)
         call = _checked_call(
             q, k, v, context_k, context_v, sinks, table, scale, window, softcap, deterministic
         )
@@ -49,7 +46,7 @@ def forward(
     return _kept.kept_or(compute)
 
 
-@torch.library.custom_op("treefold::attention_backward", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("treefold::attention_backward", mutates_args=(), tags=dispatch.TAGS)
 def backward(
     d_out: Tensor,
     out: Tensor,
@@ -67,7 +64,7 @@ def backward(
     deterministic: bool,
 ) -> list[Tensor]:
     """Returns a gradient for each of `q` to `sinks` that is given; the context's in float32."""
-    back_end = _back_end(q.device)
+    back_end = dispatch.back_end(_BACK_ENDS, "q", q.device)
     call = _checked_call(
         q,
         k,
@@ -82,25 +79,18 @@ def backward(
         deterministic,
         (out, lse),
     )
-    _checks.check_devices(q, d_out=d_out, out=out, lse=lse)
-    _checks.check_exactly("d_out", d_out, out.shape, q.dtype)
+    checks.check_devices("q", q, d_out=d_out, out=out, lse=lse)
+    checks.check_exactly("d_out", d_out, out.shape, q.dtype)
     dq, dk, dv, d_context_k, d_context_v = _allocate_gradients(q, k, v, context_k, context_v)
     shares = None if sinks is None else torch.empty_like(call.lse)
     if q.shape[0] > 0:
         d_context = (None, None) if call.context_k is None else (d_context_k, d_context_v)
         back_end.backward(call, Gradients(aligned(d_out), dq, dk, dv, *d_context, shares))
     else:
-        for unseen in _given(d_context_k, d_context_v):
+        for unseen in given(d_context_k, d_context_v):
             unseen.zero_()
     d_sinks = None if sinks is None or shares is None else shares.sum(0).to(sinks.dtype)
-    return _given(dq, dk, dv, d_context_k, d_context_v, d_sinks)
-
-
-@cache
-def _back_end(device: torch.device) -> ModuleType:
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"q: is on {device}, but attention runs on the CPU and on CUDA devices")
-    return import_module(f"treefold.attention._{device.type}")
+    return given(dq, dk, dv, d_context_k, d_context_v, d_sinks)
 
 
 def _check_placement(
@@ -114,8 +104,8 @@ def _check_placement(
     *_options: Any,
 ) -> None:
     """Tracing checks this too: one tensor on the meta device sends a real call there."""
-    _checks.check_table(table)
-    _checks.check_devices(q, k=k, v=v, context_k=context_k, context_v=context_v, sinks=sinks)
+    checks.check_integers("table", table)
+    checks.check_devices("q", q, k=k, v=v, context_k=context_k, context_v=context_v, sinks=sinks)
 
 
 def _checked_call(
@@ -133,15 +123,15 @@ def _checked_call(
     results: tuple[Tensor, Tensor] | None = None,
 ) -> Call:
     _check_placement(q, k, v, context_k, context_v, sinks, table)
-    planned = _plans.look_up(table)
+    planned = plans.look_up(table)
     forest = planned.forest
     _checks.check_queries(q)
-    _checks.check_tokens(q, forest)
+    checks.check_tokens("q", q, forest.tokens - forest.context)
     _checks.check_keys_values(q, k, v)
     _checks.check_context("context_k", context_k, forest.context, like=k)
     _checks.check_context("context_v", context_v, forest.context, like=v)
-    _checks.check_factor("scale", scale)
-    _checks.check_factor("softcap", softcap)
+    checks.check_factor("scale", scale)
+    checks.check_factor("softcap", softcap)
     _checks.check_window(window)
     if sinks is not None:
         _checks.check_sinks(sinks, q)
@@ -151,8 +141,8 @@ def _checked_call(
     else:
         out, lse = results
         tokens, heads, _ = q.shape
-        _checks.check_exactly("out", out, (tokens, heads, v.shape[2]), q.dtype)
-        _checks.check_exactly("lse", lse, (tokens, heads), torch.float32)
+        checks.check_exactly("out", out, (tokens, heads, v.shape[2]), q.dtype)
+        checks.check_exactly("lse", lse, (tokens, heads), torch.float32)
         out, lse = aligned(out.contiguous()), lse.contiguous()
     if forest.context == 0:
         context_k = context_v = None
@@ -191,10 +181,6 @@ def _allocate_gradients(
     )
 
 
-def _given(*tensors: Tensor | None) -> list[Tensor]:
-    return [tensor for tensor in tensors if tensor is not None]
-
-
 @forward.register_fake
 def _trace_forward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     _check_placement(q, k, v, *others)
@@ -205,9 +191,9 @@ def _trace_forward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tenso
 def _trace_backward(d_out: Tensor, out: Tensor, lse: Tensor, *inputs: Any) -> list[Tensor]:
     q, k, v, context_k, context_v, sinks, *_ = inputs
     _check_placement(*inputs)
-    _checks.check_devices(q, d_out=d_out, out=out, lse=lse)
+    checks.check_devices("q", q, d_out=d_out, out=out, lse=lse)
     d_sinks = None if sinks is None else sinks.new_empty(sinks.shape)
-    return _given(*_allocate_gradients(q, k, v, context_k, context_v), d_sinks)
+    return given(*_allocate_gradients(q, k, v, context_k, context_v), d_sinks)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -231,27 +217,10 @@ def _differentiate(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | No
     )
 
 
-def _refuse_second_derivative(ctx: Any, *_: Any) -> NoReturn:
-    raise NotImplementedError("treefold.attention has no second derivative (double backward)")
-
-
-forward.register_autograd(_differentiate, setup_context=_save)
-backward.register_autograd(_refuse_second_derivative)
-
-
-class _Eager(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        output: tuple[Tensor, Tensor] = forward(*inputs)
-        _save(ctx, inputs, output)
-        return output
-
-    backward = staticmethod(_differentiate)
+_run = dispatch.differentiable("treefold.attention", forward, backward, _save, _differentiate)
 
 
 def attend(*inputs: Any) -> Tensor:
-    """The output of `forward`, in half the time that PyTorch's generated autograd wrapper takes."""
-    eager = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    run: Callable[..., tuple[Tensor, Tensor]] = _Eager.apply if eager else forward
-    out, _ = run(*inputs)
+    """The output of `forward`."""
+    out: Tensor = _run(*inputs)[0]
     return out

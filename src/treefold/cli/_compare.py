@@ -137,7 +137,7 @@ def _kernel(operator_names: set[str], device: torch.device, dtype: torch.dtype) 
     if "treefold::attention" in text:
         if device.type == "cpu":
             return "treefold's CPU kernel"
-        from treefold.attention._cuda import family  # only a build with nvcc can import it
+        from treefold._operators.cuda import family  # only a build with nvcc can import it
 
         name = family(device, dtype).name
         return f"treefold's {'Hopper' if name == 'sm90' else 'GPU'} kernel ({name})"

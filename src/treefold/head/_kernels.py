@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from treefold import _core
-from treefold.attention import _cpu
-from treefold.attention._call import DTYPES
+from treefold._operators import cpu
+from treefold._operators.tensors import ALIGNMENT, DTYPES
 from treefold.head._chunk import Chunk
 
 _AMPERE = (8, 0)
-_ALIGNMENT = 16  # bytes
 
 
 @cache
@@ -27,7 +26,7 @@ def exist_for(device: torch.device, dtype: torch.dtype) -> bool:
 def dense(logits: Tensor) -> Tensor:
     """Laid out as `torch.empty_like` lays out their gradient; copied only if they are not."""
     # A subclass may stand for a result that is yet to come, as from an all-gather.
-    if type(logits) is Tensor and logits.is_contiguous() and logits.data_ptr() % _ALIGNMENT == 0:
+    if type(logits) is Tensor and logits.is_contiguous() and logits.data_ptr() % ALIGNMENT == 0:
         return logits
     return logits.clone(memory_format=torch.contiguous_format)
 
@@ -49,7 +48,7 @@ class FusedChunk:
             with torch.cuda.device(logits.device):
                 head_forward(*arguments, torch.cuda.current_stream().cuda_stream)
         else:
-            _core.head_forward(*arguments, _cpu.INSTRUCTION_SET, torch.get_num_threads())
+            _core.head_forward(*arguments, *cpu.resources())
         return scores
 
     def backward(self, logits: Tensor, d_scores: Tensor, out: Tensor) -> Tensor:
@@ -63,7 +62,7 @@ class FusedChunk:
             with torch.cuda.device(logits.device):
                 head_backward(*arguments, torch.cuda.current_stream().cuda_stream)
         else:
-            _core.head_backward(*arguments, _cpu.INSTRUCTION_SET, torch.get_num_threads())
+            _core.head_backward(*arguments, *cpu.resources())
         return out
 
     def _native(self, logits: Tensor) -> _core.HeadChunk:

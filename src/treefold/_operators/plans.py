@@ -23,7 +23,7 @@ _planned: WeakKeyDictionary[torch.UntypedStorage, Planned] = WeakKeyDictionary()
 
 
 def look_up(table: Tensor) -> Planned:
-    """`table` must have passed `check_table`."""
+    """`table` must have passed `check_integers`."""
     # Comparing a few bytes a run is cheap, and catches every way of rewriting a storage.
     content = ctypes.string_at(table.data_ptr(), table.nbytes)
     storage = table.untyped_storage()

@@ -1,0 +1,1 @@
+"""What every operator needs between PyTorch and the native code."""

@@ -1,0 +1,1 @@
+"""Recurrences over a prefix forest: the delta rule and the convolution."""
