@@ -3,7 +3,7 @@
 
 #include <cstdio>
 
-#include "attention/sm90/product.cuh"
+#include "gpu/sm90/product.cuh"
 #include "pair.cuh"
 
 namespace planted {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "attention/gpu/passes.h"
-#include "attention/gpu/runtime.h"
+#include "gpu/runtime.h"
 
 namespace treefold::bench {
 

@@ -1,13 +1,16 @@
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN treefold
   attention.cpp
+  convolution.cpp
   core.cpp
   forest.cpp
   head.cpp
   pieces.cpp
   rows.cpp
   split.cpp
+  stretches.cpp
 )
-target_link_libraries(_core PRIVATE treefold_attention_cpu treefold_forest treefold_head_cpu)
+target_link_libraries(_core PRIVATE treefold_attention_cpu treefold_forest treefold_head_cpu
+  treefold_convolution treefold_recurrence)
 install(TARGETS _core LIBRARY DESTINATION treefold)
 
 add_subdirectory(tune)

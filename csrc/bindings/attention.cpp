@@ -8,11 +8,10 @@
 
 #include <array>
 #include <cstdint>
-#include <tuple>
 
-#include "attention/cpu/instruction_set.h"
 #include "attention/cpu/kernel.h"
 #include "bindings/bindings.h"
+#include "bindings/views.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -20,18 +19,7 @@ using namespace nb::literals;
 namespace treefold {
 namespace {
 
-using View = std::tuple<uintptr_t, int64_t, int64_t>;  // address, token stride, head stride
-using Views = std::array<View, 4>;                     // k, v, context_k, context_v
-
-template <typename T>
-T* to_pointer(uintptr_t address) {
-  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr): from torch
-}
-
-Tensor to_tensor(const View& view) {
-  const auto [address, token_stride, head_stride] = view;
-  return {to_pointer<void>(address), token_stride, head_stride};
-}
+using Views = std::array<View, 4>;  // k, v, context_k, context_v
 
 KeysValues to_keys_values(const Views& views) {
   return {to_tensor(views[0]), to_tensor(views[1]), to_tensor(views[2]), to_tensor(views[3])};
@@ -87,7 +75,7 @@ void bind_cpu_kernels(nb::module_& module) {
       .def(
           "run",
           [](const cpu::ForwardKernel& kernel, const Attention& attention, InstructionSet set,
-             int32_t threads) { kernel.run(attention, {cpu::tile_math(set), threads}); },
+             int32_t threads) { kernel.run(attention, {set, threads}); },
           "attention"_a, "instruction_set"_a, "threads"_a, ReleaseGil());
 
   nb::class_<cpu::BackwardKernel>(module, "CpuBackward")
@@ -96,7 +84,7 @@ void bind_cpu_kernels(nb::module_& module) {
           "run",
           [](const cpu::BackwardKernel& kernel, const Attention& attention,
              const Gradients& gradients, InstructionSet set,
-             int32_t threads) { kernel.run(attention, gradients, {cpu::tile_math(set), threads}); },
+             int32_t threads) { kernel.run(attention, gradients, {set, threads}); },
           "attention"_a, "gradients"_a, "instruction_set"_a, "threads"_a, ReleaseGil());
 }
 

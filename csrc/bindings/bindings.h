@@ -8,8 +8,10 @@ namespace treefold {
 void bind_forest(nanobind::module_& module);
 void bind_pieces(nanobind::module_& module);
 void bind_split(nanobind::module_& module);
+void bind_stretches(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
 void bind_head(nanobind::module_& module);
+void bind_convolution(nanobind::module_& module);
 void bind_gpu_head(nanobind::module_& module);
 
 }  // namespace treefold

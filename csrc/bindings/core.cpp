@@ -9,6 +9,8 @@ NB_MODULE(_core, module) {
   treefold::bind_forest(module);
   treefold::bind_pieces(module);
   treefold::bind_split(module);
+  treefold::bind_stretches(module);
   treefold::bind_attention(module);
   treefold::bind_head(module);
+  treefold::bind_convolution(module);
 }

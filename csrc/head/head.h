@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "attention/attention.h"
+#include "tensor.h"
 
 namespace treefold::head {
 

@@ -117,3 +117,52 @@ def head_forward(
 def head_backward(
     chunk: HeadChunk, gradients: HeadGradients, instruction_set: InstructionSet, threads: int
 ) -> None: ...
+
+class Stretches:
+    def __init__(self, forest: Forest, exits: list[int]) -> None: ...
+    @property
+    def entries(self) -> list[int]: ...
+    @property
+    def exits(self) -> int: ...
+    @property
+    def forks(self) -> int: ...
+
+MAX_CONVOLUTION_WIDTH: int
+
+class ConvolutionInputs:
+    def __init__(
+        self,
+        dtype: DType,
+        channels: int,
+        width: int,
+        silu: bool,
+        x: int,
+        x_stride: int,
+        taps: int,
+        entering: int,
+    ) -> None: ...
+
+class ConvolutionResults:
+    def __init__(self, out: int, leaving: int) -> None: ...
+
+class ConvolutionGradients:
+    def __init__(
+        self, out: int, out_stride: int, leaving: int, x: int, taps: int, entering: int
+    ) -> None: ...
+
+class CpuConvolution:
+    def __init__(self, stretches: Stretches, width: int) -> None: ...
+    def forward(
+        self,
+        inputs: ConvolutionInputs,
+        results: ConvolutionResults,
+        instruction_set: InstructionSet,
+        threads: int,
+    ) -> None: ...
+    def backward(
+        self,
+        inputs: ConvolutionInputs,
+        gradients: ConvolutionGradients,
+        instruction_set: InstructionSet,
+        threads: int,
+    ) -> None: ...

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "attention/cpu/kernel.h"
-#include "attention/cpu/threads.h"
 #include "attention/cpu/tile.h"
+#include "cpu/threads.h"
 
 namespace treefold::cpu {
 namespace {
@@ -29,7 +29,7 @@ struct BackwardKernel::Pass {
   const BackwardKernel& kernel;
   const Attention& attention;
   const Gradients& gradients;
-  const TileMath& math;
+  TileMath math;
 
   const Heads heads = attention.heads;
   const int32_t tiles = (kernel.queries_ + kTile.queries - 1) / kTile.queries;
@@ -229,7 +229,7 @@ BackwardKernel::BackwardKernel(const Forest& forest, int32_t window)
 
 void BackwardKernel::run(const Attention& attention, const Gradients& gradients,
                          const Processor& processor) const {
-  Pass pass{*this, attention, gradients, processor.math};
+  Pass pass{*this, attention, gradients, TileMath(processor.instruction_set)};
   const auto make_worker = [&] { return Worker(pass); };
   const auto for_each_query_tile = [&](void (Worker::*step)(int32_t tile, int32_t head)) {
     parallel_for(pass.head_tiles, processor.threads, make_worker, [&](Worker& worker, int64_t i) {

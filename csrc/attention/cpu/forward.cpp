@@ -8,8 +8,8 @@
 #include <limits>
 
 #include "attention/cpu/kernel.h"
-#include "attention/cpu/threads.h"
 #include "attention/cpu/tile.h"
+#include "cpu/threads.h"
 
 namespace treefold::cpu {
 namespace {
@@ -109,11 +109,12 @@ ForwardKernel::ForwardKernel(const Forest& forest, int32_t window)
     : context_(forest.context()), mask_(forest, window), plan_(forest, mask_, kTile) {}
 
 void ForwardKernel::run(const Attention& attention, const Processor& processor) const {
+  const TileMath math(processor.instruction_set);
   // Head by head, so that one head's keys and values stay in the cache.
   const int64_t tiles = std::ssize(plan_.tiles);
   parallel_for(
       tiles * attention.heads.queries, processor.threads,
-      [&] { return Worker(*this, attention, processor.math); },
+      [&] { return Worker(*this, attention, math); },
       [&](Worker& worker, int64_t item) {
         worker.attend(plan_.tiles[item % tiles], static_cast<int32_t>(item / tiles));
       });

@@ -5,19 +5,13 @@
 #include <cstdint>
 
 #include "attention/attention.h"
-#include "attention/cpu/tile_math.h"
+#include "cpu/instruction_set.h"
 #include "forest/backward_plan.h"
 #include "forest/forest.h"
 #include "forest/forward_plan.h"
 #include "forest/mask.h"
 
 namespace treefold::cpu {
-
-// What computes a pass.
-struct Processor {
-  const TileMath& math;
-  int32_t threads;
-};
 
 // Each kernel is planned once for a forest and a window, and then runs with any heads.
 class ForwardKernel {

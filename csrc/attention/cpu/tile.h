@@ -1,42 +1,23 @@
-// What the forward and backward passes share: working memory, and a tile's way to its logits.
+// What the forward and backward passes share: their arithmetic, and a tile's way to its logits.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <numbers>
-#include <vector>
 
 #include "attention/attention.h"
-#include "attention/cpu/tile_math.h"
+#include "attention/cpu/softmax_math.h"
+#include "cpu/instruction_set.h"
+#include "cpu/matrix_math.h"
 #include "forest/mask.h"
 
 namespace treefold::cpu {
 
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
-// Memory for `count` matrices of up to the given size, at first all zero.
-class Buffer {
- public:
-  Buffer(int32_t rows, int32_t columns, int64_t count = 1);
-
-  [[nodiscard]] Matrix matrix(int32_t rows, int32_t columns, int64_t index = 0);
-
- private:
-  struct alignas(kMaxLanes * sizeof(float)) Line {
-    std::array<float, kMaxLanes> values;
-  };
-
-  int64_t lines_per_row_;
-  int64_t lines_per_matrix_;
-  std::vector<Line> lines_;
+struct TileMath : MatrixMath, SoftmaxMath {
+  explicit TileMath(InstructionSet set)
+      : MatrixMath(compiled_for<MatrixMath>(set)), SoftmaxMath(compiled_for<SoftmaxMath>(set)) {}
 };
-
-// One head's rows of a tensor, from `row` on.
-Rows rows_of(const Tensor& tensor, DType dtype, int32_t row, int32_t head);
-
-void fill(const Matrix& matrix, float value);
-void copy(const Matrix& to, const Matrix& from);
-void add(const Matrix& to, const Matrix& from);
 
 // logits = a b, scaled, capped and in base 2. Both passes get the same bits, whichever factor holds
 // the queries: were a huge logit an ulp above the forward pass's lse, its probability would be inf.

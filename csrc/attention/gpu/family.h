@@ -17,8 +17,6 @@ gpu::Kernels kernels(DType dtype);
 
 namespace gpu {
 
-enum class Family : uint8_t { kSm80, kSm90 };
-
 // Those of the smallest head size that holds `heads`. Throws std::invalid_argument if none does.
 Kernels find_kernels(Family family, DType dtype, Heads heads);
 

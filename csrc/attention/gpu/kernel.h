@@ -7,12 +7,9 @@
 #include "attention/attention.h"
 #include "forest/backward_plan.h"
 #include "forest/forward_plan.h"
-
-struct CUstream_st;
+#include "gpu/family.h"
 
 namespace treefold::gpu {
-
-using Stream = CUstream_st*;
 
 // A query tile's rows are its tokens times a bundle of query heads that share one key/value head:
 // row r is head r % bundle of token r / bundle. Shorter tiles in tokens waste less at a run's ends.

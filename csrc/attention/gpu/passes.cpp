@@ -2,14 +2,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <span>
 
-#include "attention/gpu/runtime.h"
+#include "gpu/runtime.h"
 
 namespace treefold::gpu {
 namespace {
-
-constexpr size_t kAlignment = 256;
 
 // Every kernel's query rows are a multiple of this.
 constexpr int32_t kMaxBundleLog2 = 3;
@@ -18,11 +15,6 @@ constexpr int32_t kMaxBundleLog2 = 3;
 // which starting a task costs as much as its work.
 constexpr int32_t kTasksPerMultiprocessor = 6;
 constexpr int32_t kMinTaskRows = 2048;
-
-template <class T>
-T* at(std::byte* base, size_t offset) {
-  return reinterpret_cast<T*>(base + offset);
-}
 
 enum MaskTable : uint8_t { kFirstKey, kEnd, kContextEnd };
 
@@ -60,12 +52,6 @@ double visible_pairs(const Forest& forest, int32_t window) {
 
 }  // namespace
 
-size_t Arena::reserve(size_t bytes) {
-  const size_t offset = bytes_;
-  bytes_ += (bytes + kAlignment - 1) / kAlignment * kAlignment;
-  return offset;
-}
-
 MaskTables::MaskTables(const Forest& forest, int32_t window)
     : mask_(forest, window), tokens_(forest.tokens()), context_(forest.context()) {}
 
@@ -80,22 +66,9 @@ void MaskTables::write_tables(std::byte* tables) const {
   std::fill_n(std::copy_n(end, context_, context_end), Mask::kPadding, 0);
 }
 
-void Pass::write_tables(std::byte* tables) const { std::ranges::copy(tables_, tables); }
-
-Pass::Pass(const Forest& forest, Heads heads) : rows_(bundle_rows(forest, heads)) {}
-
-template <class T>
-size_t Pass::add_table(const std::vector<T>& table) {
-  const auto bytes = std::as_bytes(std::span(table));
-  const size_t offset = table_offsets_.reserve(bytes.size());
-  tables_.resize(table_offsets_.bytes());
-  std::ranges::copy(bytes, tables_.data() + offset);
-  return offset;
-}
-
 ForwardPass::ForwardPass(ForwardKernel kernel, const Forest& forest, const CompactMask& mask,
                          Heads heads)
-    : Pass(forest, heads), kernel_(kernel) {
+    : rows_(bundle_rows(forest, heads)), kernel_(kernel) {
   const ForwardPlan plan(forest, mask, {rows_.token(kernel.query_rows), kernel.keys});
 
   tile_count_ = static_cast<int32_t>(plan.tiles.size());
@@ -124,7 +97,7 @@ void ForwardPass::run(const Attention& attention, const Device& device) const {
 
 BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, const CompactMask& mask,
                            Heads heads, bool deterministic, int32_t task_rows)
-    : Pass(forest, heads),
+    : rows_(bundle_rows(forest, heads)),
       kernel_(kernel),
       windowed_(mask.window() != kNoWindow),
       deterministic_(deterministic) {

@@ -1,24 +1,12 @@
-// A forest planned for one GPU kernel. Made once a batch; every layer reuses it.
-//
-// The caller owns all device memory: it uploads the tables once, and lends scratch to each run.
+// A forest planned for one of attention's GPU kernels.
 #pragma once
 
 #include <cstddef>
-#include <vector>
 
 #include "attention/gpu/kernel.h"
+#include "gpu/pass.h"
 
 namespace treefold::gpu {
-
-// Hands out aligned offsets into one allocation.
-class Arena {
- public:
-  size_t reserve(size_t bytes);
-  [[nodiscard]] size_t bytes() const { return bytes_; }
-
- private:
-  size_t bytes_ = 0;
-};
 
 // The mask as kernels read it. It depends on the window alone, so all passes share one.
 class MaskTables {
@@ -42,27 +30,6 @@ struct Device {
   Stream stream;
 };
 
-class Pass {
- public:
-  [[nodiscard]] size_t table_bytes() const { return tables_.size(); }
-  void write_tables(std::byte* tables) const;
-  [[nodiscard]] size_t scratch_bytes() const { return scratch_.bytes(); }
-
- protected:
-  Pass(const Forest& forest, Heads heads);
-
-  // Returns the table's offset.
-  template <class T>
-  size_t add_table(const std::vector<T>& table);
-
-  Rows rows_;
-  Arena scratch_;
-
- private:
-  Arena table_offsets_;
-  std::vector<std::byte> tables_;
-};
-
 class ForwardPass : public Pass {
  public:
   ForwardPass(ForwardKernel kernel, const Forest& forest, const CompactMask& mask, Heads heads);
@@ -70,6 +37,7 @@ class ForwardPass : public Pass {
   void run(const Attention& attention, const Device& device) const;
 
  private:
+  Rows rows_;
   ForwardKernel kernel_;
   int32_t tile_count_;
   size_t tiles_, ranges_;
@@ -86,6 +54,7 @@ class BackwardPass : public Pass {
   void run(const Attention& attention, const Gradients& gradients, const Device& device) const;
 
  private:
+  Rows rows_;
   BackwardKernel kernel_;
   bool windowed_, deterministic_;
   int32_t task_count_, tile_count_;

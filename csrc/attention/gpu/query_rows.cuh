@@ -1,8 +1,8 @@
 // The two memory-bound kernels around the backward pass. A warp takes 16 rows of a query tile.
 #pragma once
 
-#include "attention/gpu/runtime.h"
 #include "attention/gpu/softmax.cuh"
+#include "gpu/runtime.h"
 
 namespace treefold::gpu {
 

@@ -4,8 +4,8 @@
 #include <cfloat>
 #include <cmath>
 
-#include "attention/gpu/fragment.cuh"
 #include "attention/gpu/kernel.h"
+#include "gpu/fragment.cuh"
 
 namespace treefold::gpu {
 

@@ -3,10 +3,10 @@
 // V loads while Q K^T is computed, and the next K while P V is.
 #pragma once
 
-#include "attention/gpu/runtime.h"
 #include "attention/gpu/softmax.cuh"
 #include "attention/sm80/float_product.cuh"
 #include "attention/sm80/product.cuh"
+#include "gpu/runtime.h"
 
 namespace treefold::sm80 {
 

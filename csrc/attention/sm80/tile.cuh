@@ -1,22 +1,10 @@
 // Tiles in shared memory, filled by cp.async.
 #pragma once
 
-#include "attention/gpu/fragment.cuh"
 #include "attention/gpu/kernel.h"
+#include "gpu/sm80/instructions.cuh"
 
 namespace treefold::sm80 {
-
-using namespace gpu;
-
-// The most that a block gets on the L40S, RTX and other cards with the least.
-inline constexpr int kSharedBytes = 99 * 1024;
-
-// Starts copying 16 bytes, or writing zeros without reading anything.
-TREEFOLD_DEVICE void start_copy(void* shared, const void* global, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "r"(exists ? 16 : 0)
-               : "memory");
-}
 
 // Until the copies of all the block's threads have landed, and all have come this far.
 TREEFOLD_DEVICE void wait_for_copies() {

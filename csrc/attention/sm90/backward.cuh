@@ -7,7 +7,8 @@
 
 #include "attention/gpu/key_task.cuh"
 #include "attention/gpu/query_rows.cuh"
-#include "attention/sm90/product.cuh"
+#include "attention/sm90/tensor_map.h"
+#include "gpu/sm90/product.cuh"
 
 namespace treefold::sm90 {
 

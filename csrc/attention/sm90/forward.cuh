@@ -7,9 +7,10 @@
 
 #include <algorithm>
 
-#include "attention/gpu/runtime.h"
 #include "attention/gpu/softmax.cuh"
-#include "attention/sm90/product.cuh"
+#include "attention/sm90/tensor_map.h"
+#include "gpu/runtime.h"
+#include "gpu/sm90/product.cuh"
 
 namespace treefold::sm90 {
 

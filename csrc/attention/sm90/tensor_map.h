@@ -1,14 +1,10 @@
-// Describes tensors to the copy engine (TMA).
+// Describes attention's tensors to the copy engine (TMA).
 #pragma once
 
-#include <cuda.h>
-
 #include "attention/gpu/kernel.h"
+#include "gpu/sm90/tensor_map.h"
 
 namespace treefold::sm90 {
-
-// Tiles lie in shared memory as panels of this many columns: one 128-byte swizzled row each.
-inline constexpr int kPanelColumns = 64;
 
 // One panel of `tile_rows` rows of bundled heads. What lies past a tensor's last token or column is
 // never read and arrives as zeros, which is all the padding that any head size needs.

@@ -3,22 +3,13 @@
 #include <algorithm>
 #include <variant>
 
-#include "attention/cpu/threads.h"
+#include "cpu/threads.h"
 #include "head/cpu/row_passes.h"
 
 namespace treefold::cpu {
 namespace {
 
 constexpr int64_t kLogitsPerThread = 1 << 17;  // fewer take less time than starting a thread
-
-const RowPasses& row_passes(InstructionSet set) {
-  [[maybe_unused]] const TileMath& math = tile_math(set);  // which checks `set`
-#ifdef __x86_64__
-  if (&math == &kAvx512Math) return kAvx512Passes;
-  if (&math == &kAvx2Math) return kAvx2Passes;
-#endif
-  return kBaselinePasses;
-}
 
 template <typename Work>
 void for_each_row(const head::Chunk& chunk, int32_t threads, const Work& work) {
@@ -32,13 +23,13 @@ void for_each_row(const head::Chunk& chunk, int32_t threads, const Work& work) {
 
 void head_forward(const head::Chunk& chunk, const head::Scores& scores, InstructionSet set,
                   int32_t threads) {
-  const RowPasses& passes = row_passes(set);
+  const auto& passes = compiled_for<RowPasses>(set);
   for_each_row(chunk, threads, [&](int64_t row) { passes.forward(chunk, row, scores); });
 }
 
 void head_backward(const head::Chunk& chunk, const head::Gradients& gradients, InstructionSet set,
                    int32_t threads) {
-  const RowPasses& passes = row_passes(set);
+  const auto& passes = compiled_for<RowPasses>(set);
   for_each_row(chunk, threads, [&](int64_t row) { passes.backward(chunk, row, gradients); });
 }
 

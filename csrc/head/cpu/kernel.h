@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "attention/cpu/instruction_set.h"
+#include "cpu/instruction_set.h"
 #include "head/head.h"
 
 namespace treefold::cpu {

@@ -1,11 +1,9 @@
-// Compiled once for each instruction set, so this file calls no inline function that another file
-// also compiles: the linker would keep one copy for all.
 #include "head/cpu/row_passes.h"
 
 #include <cmath>
 #include <cstring>
 
-#include "attention/cpu/vector.h"
+#include "cpu/vector.h"
 #include "head/row.h"
 
 namespace treefold::cpu {
@@ -137,6 +135,6 @@ void backward(const Chunk& chunk, int64_t row, const head::Gradients& gradients)
 
 }  // namespace
 
-const RowPasses TREEFOLD_ROW_PASSES = {.forward = forward, .backward = backward};
+const RowPasses RowPasses::TREEFOLD_INSTRUCTION_SET = {.forward = forward, .backward = backward};
 
 }  // namespace treefold::cpu

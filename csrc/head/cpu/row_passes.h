@@ -1,5 +1,4 @@
-// The passes over one row. They are compiled once for each instruction set, as attention's tile
-// arithmetic is, and called through a table.
+// The passes over one row. They are compiled for each instruction set.
 #pragma once
 
 #include <cstdint>
@@ -11,10 +10,8 @@ namespace treefold::cpu {
 struct RowPasses {
   void (*forward)(const head::Chunk& chunk, int64_t row, const head::Scores& scores);
   void (*backward)(const head::Chunk& chunk, int64_t row, const head::Gradients& gradients);
-};
 
-extern const RowPasses kBaselinePasses;
-extern const RowPasses kAvx2Passes;    // on x86-64
-extern const RowPasses kAvx512Passes;  // on x86-64
+  static const RowPasses kBaseline, kAvx2, kAvx512;
+};
 
 }  // namespace treefold::cpu

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <stdexcept>
 
-#include "attention/gpu/runtime.h"
+#include "gpu/runtime.h"
 #include "head/gpu/kernel.h"
 #include "head/row.h"
 

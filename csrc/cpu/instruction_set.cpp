@@ -1,7 +1,4 @@
-#include "attention/cpu/instruction_set.h"
-
-#include <algorithm>
-#include <stdexcept>
+#include "cpu/instruction_set.h"
 
 namespace treefold::cpu {
 
@@ -17,17 +14,6 @@ const std::vector<InstructionSet>& instruction_sets() {
     return found;
   }();
   return sets;
-}
-
-const TileMath& tile_math(InstructionSet set) {
-  if (std::ranges::count(instruction_sets(), set) == 0) {
-    throw std::invalid_argument("instruction_set: this processor does not run it");
-  }
-#ifdef __x86_64__
-  if (set == InstructionSet::kAvx512) return kAvx512Math;
-  if (set == InstructionSet::kAvx2) return kAvx2Math;
-#endif
-  return kBaselineMath;
 }
 
 }  // namespace treefold::cpu

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "attention/attention.h"
+#include "tensor.h"
 
 #define TREEFOLD_DEVICE __device__ __forceinline__
 

@@ -2,7 +2,7 @@
 // the operand lists are built up by macros, eight registers at a time.
 #pragma once
 
-#include "attention/gpu/fragment.cuh"
+#include "gpu/fragment.cuh"
 
 // clang-format off
 #define TREEFOLD_EIGHT(i) \

@@ -1,8 +1,8 @@
 // Tiles in shared memory, and the copies that fill and drain them.
 #pragma once
 
-#include "attention/sm90/barrier.cuh"
-#include "attention/sm90/tensor_map.h"
+#include "gpu/sm90/barrier.cuh"
+#include "gpu/sm90/tensor_map.h"
 
 namespace treefold::sm90 {
 

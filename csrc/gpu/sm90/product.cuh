@@ -1,8 +1,8 @@
 // A warpgroup's matrix products: 64 rows, started now and awaited later.
 #pragma once
 
-#include "attention/sm90/tile.cuh"
-#include "attention/sm90/wgmma.cuh"
+#include "gpu/sm90/tile.cuh"
+#include "gpu/sm90/wgmma.cuh"
 
 namespace treefold::sm90 {
 

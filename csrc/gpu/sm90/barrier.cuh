@@ -1,7 +1,7 @@
 // How Hopper's warpgroups and its copy engine wait for each other.
 #pragma once
 
-#include "attention/gpu/fragment.cuh"
+#include "gpu/fragment.cuh"
 
 namespace treefold::sm90 {
 

@@ -35,7 +35,7 @@ template <class... Parameters>
 void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes,
             cudaStream_t stream, const Parameters&... parameters) {
   if (blocks == 0) return;
-  if (blocks > INT32_MAX) throw std::invalid_argument("q: too many tokens times heads");
+  if (blocks > INT32_MAX) throw std::invalid_argument("too many tokens times heads for one launch");
   if (shared_bytes > 0) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   }

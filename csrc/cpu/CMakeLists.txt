@@ -1,0 +1,23 @@
+# treefold_add_for_each_instruction_set(TARGET SOURCE) compiles SOURCE into TARGET once for each
+# instruction set. instruction_set.h says how to reach the results.
+function(treefold_add_for_each_instruction_set target source)
+  set(sets Baseline)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    list(APPEND sets Avx2 Avx512)
+    set(Avx2_flags -mavx2 -mfma)
+    set(Avx512_flags -mavx512f -mfma)
+  endif()
+  cmake_path(GET source STEM stem)
+  foreach(set ${sets})
+    string(TOLOWER ${target}_${stem}_${set} object)
+    add_library(${object} OBJECT ${source})
+    target_compile_definitions(${object} PRIVATE TREEFOLD_INSTRUCTION_SET=k${set})
+    target_compile_options(${object} PRIVATE -ffp-contract=fast ${${set}_flags})
+    target_sources(${target} PRIVATE $<TARGET_OBJECTS:${object}>)
+  endforeach()
+endfunction()
+
+add_library(treefold_cpu STATIC instruction_set.cpp matrix.cpp)
+find_package(Threads REQUIRED)
+target_link_libraries(treefold_cpu PUBLIC Threads::Threads)
+treefold_add_for_each_instruction_set(treefold_cpu matrix_math.cpp)

@@ -1,0 +1,60 @@
+// cp.async, ldmatrix and mma.sync, which Ampere and every later card have.
+#pragma once
+
+#include "gpu/fragment.cuh"
+
+namespace treefold::sm80 {
+
+using namespace gpu;
+
+// The most that a block gets on the L40S, RTX and other cards with the least.
+inline constexpr int kSharedBytes = 99 * 1024;
+
+// Starts copying 16 bytes, or writing zeros without reading anything.
+TREEFOLD_DEVICE void start_copy(void* shared, const void* global, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+// Four 8x8 matrices of 16 bits. Lanes 0 to 7 point to the rows of the first, and so on.
+template <bool kTransposed>
+TREEFOLD_DEVICE void read_matrices(uint32_t* r, const void* row) {
+  const uint32_t address = shared_address(row);
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
+#define TREEFOLD_MMA(type)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+// The 16 columns of `d` from `column` += a b, over 16 terms.
+template <class T, int kColumns>
+TREEFOLD_DEVICE void multiply_blocks(Fragment<kColumns>& sums, int column, const uint32_t* a,
+                                     const uint32_t* b) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half, b += 2) {
+    float* const d = sums.values + column / 2 + 4 * half;
+    if constexpr (std::is_same_v<T, __half>) {
+      TREEFOLD_MMA("f16");
+    } else {
+      TREEFOLD_MMA("bf16");
+    }
+  }
+}
+
+#undef TREEFOLD_MMA
+
+}  // namespace treefold::sm80
