@@ -1,0 +1,3 @@
+add_library(treefold_convolution STATIC plan.cpp cpu/kernel.cpp)
+target_link_libraries(treefold_convolution PUBLIC treefold_cpu treefold_recurrence)
+treefold_add_for_each_instruction_set(treefold_convolution cpu/workers.cpp)

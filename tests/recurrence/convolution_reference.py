@@ -1,0 +1,106 @@
+"""The convolution as conv1d on each path, in float64, and how to compare with it."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import treefold
+
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+in_each_dtype = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=lambda dtype: str(dtype)[6:]
+)
+
+
+class Runs:
+    """A forest, from its runs in depth-first order: (index of the parent or -1, length)."""
+
+    def __init__(self, runs, device):
+        self.runs, self.device = runs, device
+        self.tokens = sum(length for _, length in runs)
+        self.forest = treefold.Forest(self.table(), device)
+
+    def table(self, context=0):
+        numbers = [self.tokens, context, *(number for run in self.runs for number in run)]
+        return torch.tensor(numbers, dtype=torch.int32)
+
+    def paths(self):
+        """For each run, the tokens from its root to its end."""
+        paths, begin = [], 0
+        for parent, length in self.runs:
+            paths.append([*(paths[parent] if parent >= 0 else []), *range(begin, begin + length)])
+            begin += length
+        return paths
+
+    def inputs(self, dtype=torch.float32, channels=24, width=4):
+        generator = torch.Generator().manual_seed(0)
+        shapes = {"x": (self.tokens, channels), "weight": (channels, width), "bias": (channels,)}
+        return {
+            name: torch.randn(shape, generator=generator).to(self.device, dtype)
+            for name, shape in shapes.items()
+        }
+
+    def convolve(self, activation="silu"):
+        return partial(treefold.convolve, forest=self.forest, activation=activation)
+
+    def plain(self, x, weight, bias=None, activation="silu"):
+        """All paths lie in one row, each after zeros, and cut to the part that its run can see."""
+        reach, row, own = weight.shape[1] - 1, [], []
+        for path, (_, length) in zip(self.paths(), self.runs, strict=True):
+            row += [self.tokens] * reach + path[-length - reach :]
+            own += range(len(row) - length - reach, len(row) - reach)
+        row = F.pad(x, (0, 0, 0, 1))[row]
+        out = F.conv1d(row.T, weight[:, None], bias, groups=len(weight)).T[own]
+        return F.silu(out) if activation else out
+
+    def check(self, inputs, activation="silu"):
+        results = differentiate(self.convolve(activation), inputs)
+        exact = {name: tensor.cpu().double() for name, tensor in inputs.items()}
+        expected = differentiate(partial(self.plain, activation=activation), exact)
+        assert results["out"].dtype == inputs["x"].dtype
+        assert_rounded(results, expected)
+
+
+def star(prompt, responses):
+    return [(-1, prompt), *((0, length) for length in responses)]
+
+
+def random_runs(seed, count=25):
+    """Mostly shorter than a filter, and some longer than a span."""
+    rng, runs, path = random.Random(seed), [], []
+    for index in range(count):
+        del path[max(0, len(path) - rng.choice([0, 0, 1, 1, 2, 5])) :]
+        runs.append((path[-1] if path else -1, rng.randint(1, rng.choice([2, 2, 12, 12, 150]))))
+        path.append(index)
+    return runs
+
+
+def differentiate(function, inputs):
+    """The output and each input's gradient, by name. The output's gradient suits any dtype."""
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
+    out = function(**leaves)
+    d_out = torch.randint(-64, 65, out.shape, generator=torch.Generator().manual_seed(1)) / 64
+    gradients = torch.autograd.grad(out, list(leaves.values()), d_out.to(out))
+    return {"out": out.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+
+def assert_rounded(results, expected):
+    """Each number is rounded once to its dtype, after sums in float32."""
+    for name, result in results.items():
+        exact = expected[name].cpu().double()
+        torch.testing.assert_close(
+            result.cpu().double(),
+            exact,
+            rtol=torch.finfo(result.dtype).eps / 2,
+            atol=4e-6 * float(exact.abs().max()) if exact.numel() else 0,
+            msg=lambda message, name=name: f"{name}: {message}",
+        )
+
+
+def assert_same_bits(results, expected):
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
