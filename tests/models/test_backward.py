@@ -26,7 +26,8 @@ from updates import Loss, accumulated, assert_same_update, distinct_tokens, embe
 
 import treefold
 from treefold.attention import _cpu
-from treefold.models._held import Keys
+from treefold.models.plan import Piece
+from treefold.models.run._ledger import Ledger
 
 CHECKPOINTING = pytest.mark.parametrize("reentrant", [None, False, True])
 
@@ -184,16 +185,13 @@ def test_nothing_to_score_gives_zero_gradients(rows):
 
 def test_prefix_gradients_are_summed_in_float32():
     """In bf16, a sum of like terms stops growing at about 256 of them."""
-    keys = Keys(None, torch.zeros(0), held=True)
-    one = torch.ones(4, 1, 8, dtype=torch.bfloat16)
-    slot = keys.enter(0, one, one)
-    below = Keys(keys, torch.arange(4), held=False)
-    for _ in range(1000):
-        below.scatter(slot, [one.float(), one.float()])
-    dk, dv = one * 8, one * 16
-    keys.release(slot, dk, dv)
-    assert (dk == 1008).all()
-    assert (dv == 1016).all()
+    tokens, slot = treefold.pack([[1, 2, 3, 4]]), ("attention", 0, 0)
+    above = Ledger(Piece(tokens, torch.zeros(0), held=True), None)
+    below = Ledger(Piece(tokens, torch.zeros(0), 1, torch.arange(4)), above)
+    above.leaving[slot] = [torch.ones(4, 1, 8, dtype=torch.bfloat16)]
+    for _ in range(1001):
+        below.hand_back(slot, [torch.ones(4, 1, 8)])
+    assert (above.d_leaving[slot][0] == 1001).all()
 
 
 def test_autocast():

@@ -8,7 +8,7 @@ from tiny_models import build, pad, rollouts
 from updates import accumulated, assert_same_update, embedded_tokens
 
 import treefold
-from treefold.models import _held
+from treefold.models.run._ledger import ledgers
 
 
 def total(scores, rows):
@@ -98,6 +98,6 @@ def test_failure_in_the_middle_says_so_and_leaves_the_model_usable(where, error)
 
 
 def test_nothing_stays_held():
-    held_before = set(_held._live)
+    held_before = set(ledgers)
     treefold.backward(build("qwen3"), total, rollouts(), max_tokens=9)
-    assert set(_held._live) <= held_before
+    assert set(ledgers) <= held_before

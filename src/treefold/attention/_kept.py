@@ -64,5 +64,5 @@ def keeping_contexts() -> Any:
 
 
 def _policy(_: Any, operator: Any, *args: Any, **keywords: Any) -> CheckpointPolicy:
-    ours = operator is torch.ops.treefold.attention.default
+    ours = operator.name() in ("treefold::attention", "treefold::held_attention")
     return CheckpointPolicy.MUST_SAVE if ours else CheckpointPolicy.PREFER_RECOMPUTE

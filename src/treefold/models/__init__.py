@@ -1,6 +1,34 @@
-"""Runs Transformers models on folded batches. The public names are in `treefold`."""
+"""Runs Transformers models on folded batches.
 
-from treefold.models._backward import backward
-from treefold.models._score import Scores, score
+    rows -> keys -> pack -> Forest -> pieces -> the model, its mixers ours -> readout
 
-__all__ = ["Scores", "backward", "score"]
+The public names are in `treefold`. The others here are what the trainers build on.
+"""
+
+from treefold.models._backward import backward, backward_job
+from treefold.models._job import Job, find_obstacle, prepare, try_folding
+from treefold.models._model import Model
+from treefold.models._obstacle import Obstacle
+from treefold.models._score import score, score_job
+from treefold.models.parallel import Ranks
+from treefold.models.plan import Rows, read_rows
+from treefold.models.readouts import Scores
+from treefold.models.run import replaced
+
+__all__ = [
+    "Job",
+    "Model",
+    "Obstacle",
+    "Ranks",
+    "Rows",
+    "Scores",
+    "backward",
+    "backward_job",
+    "find_obstacle",
+    "prepare",
+    "read_rows",
+    "replaced",
+    "score",
+    "score_job",
+    "try_folding",
+]

@@ -1,7 +1,6 @@
 """`treefold.score`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,27 +8,12 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from treefold.forest import _inputs
-from treefold.models._balance import Balance
-from treefold.models._batch import read_batch
+from treefold.models._job import Job, prepare
 from treefold.models._model import Model
-from treefold.models._plan import Plan
-from treefold.models._ranks import Ranks
-
-
-@dataclass(frozen=True)
-class Scores:
-    """What `treefold.score` returns, on the model's device.
-
-    Attributes:
-        logprobs: [B, L] float32. Slot t is log p(token t | tokens before t); it is 0 at a row's
-            first token, at padding and where `loss_mask` is false.
-        entropy: of the same distributions, with the same zeros; None unless asked for.
-        aux_loss: a mixture of experts' balancing loss, if its config sets `output_router_logits`.
-    """
-
-    logprobs: Tensor
-    entropy: Tensor | None = None
-    aux_loss: Tensor | None = None
+from treefold.models.parallel import Ranks
+from treefold.models.plan import read_rows
+from treefold.models.readouts import BalancingLoss, Scores, scatter
+from treefold.models.run import Walk
 
 
 def score(
@@ -62,7 +46,7 @@ def score(
             get the same scores; the mean of their gradients is the batch's.
     """
     view = Model(model)
-    rows = read_batch(view, input_ids, attention_mask, loss_mask, temperature)
+    rows = read_rows(view, input_ids, attention_mask, loss_mask, temperature)
     _inputs.check_flags(entropy=entropy, strict=strict, keep_attention=keep_attention)
     if max_tokens is not None:
         max_tokens = _inputs.read_count(max_tokens, "max_tokens")
@@ -71,39 +55,38 @@ def score(
                 "max_tokens: cannot bound memory while gradients are recorded; "
                 "call score under torch.no_grad(), or use treefold.backward"
             )
-    plan = Plan(view, rows, max_tokens, strict, keep_attention, sequence_group)
-    steps = plan.steps
-    if max_tokens is not None and (ranks := Ranks(view)).shards:
-        # Without backward passes, only the number of calls has to be the same.
-        steps = steps + [plan.filler()] * (max(ranks.gather(len(steps))) - len(steps))
+    job = prepare(view, rows, max_tokens, strict=strict, sequence_group=sequence_group)
+    return score_job(job, entropy=entropy, keep_attention=keep_attention)
 
-    logprobs, entropies, aux_loss = [], [], None
-    balance = Balance(view)
-    with plan.running():
-        for step, outputs, piece_logprobs, piece_entropy in plan.forward_all(steps, entropy):
-            logprobs.append(piece_logprobs)
-            if piece_entropy is not None:
-                entropies.append(piece_entropy)
-            if plan.verdict.usual_balance:
-                balance.add(outputs, step.counts)
-                aux_loss = balance.loss()
-            elif view.balances_experts:
-                aux_loss = _own_aux_loss(outputs, len(steps))
+
+def score_job(job: Job, *, entropy: bool, keep_attention: bool = False) -> Scores:
+    model, plan, pieces = job.model, job.plan, job.plan.pieces
+    if plan.max_tokens is not None and (ranks := Ranks(model)).shards:
+        # Without backward passes, only the number of calls has to be the same.
+        pieces = pieces + [plan.filler()] * (max(ranks.gather(len(pieces))) - len(pieces))
+
+    readings, aux_loss = [], None
+    balancing = BalancingLoss(model)
+    with Walk(model, plan, keep_attention, job.sequence_group) as walk:
+        for piece in pieces:
+            outputs, values = walk.forward(piece, job.logprobs(entropy))
+            readings.append(values)
+            if job.verdict.usual_balancing:
+                balancing.add(outputs, piece.counts)
+                aux_loss = balancing.loss()
+            elif model.balances_experts:
+                aux_loss = _own_aux_loss(outputs, len(pieces))
             del outputs  # before the next piece runs
 
+    rows = plan.rows
     places = plan.targets, rows.slots[rows.scored], rows.shape
-    return Scores(
-        scatter(torch.cat(logprobs), *places),
-        scatter(torch.cat(entropies), *places) if entropy else None,
-        aux_loss * 0 if len(rows.ids) == 0 and aux_loss is not None else aux_loss,
-    )
-
-
-def scatter(values: Tensor, targets: Tensor, slots: Tensor, shape: tuple[int, int]) -> Tensor:
-    """Zeros, but for the values of `targets` at the flat indices `slots`."""
-    zeros = values.new_zeros(shape[0] * shape[1])
-    picked = values.index_select(0, targets.to(values.device))
-    return zeros.index_copy(0, slots.to(values.device), picked).view(shape)
+    fields = {
+        name: scatter(torch.cat([values[name] for values in readings]), *places)
+        for name in readings[0]
+    }
+    if aux_loss is not None:
+        fields["aux_loss"] = aux_loss * 0 if len(rows.ids) == 0 else aux_loss
+    return Scores(**fields)
 
 
 def _own_aux_loss(outputs: Any, pieces: int) -> Tensor | None:

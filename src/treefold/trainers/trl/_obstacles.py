@@ -7,11 +7,8 @@ from typing import Any
 import trl
 from packaging.version import Version
 
-from treefold.models import _probe
-from treefold.models._batch import read_batch
-from treefold.models._model import Model
-from treefold.models._plan import model_obstacle, try_folding
-from treefold.trainers.trl._rows import MicroBatch, PaddedRows
+from treefold.models import Job, Model, Obstacle, find_obstacle
+from treefold.trainers.trl._rows import MicroBatch
 
 _OLDEST, _NEWEST = (1, 10), (1, 20)
 # What TRL hands from a micro-batch to the model, besides ids and masks.
@@ -20,6 +17,11 @@ _OTHER_INPUTS = (
     *("image_grid_thw", "image_sizes", "image_position_ids"),
     *("token_type_ids", "mm_token_type_ids", "sampling_mask"),
 )
+# The trainer sets these on the model itself.
+_CURES = {
+    "call model.eval()": "use disable_dropout=True, which reaches Dropout layers",
+    "set output_router_logits=False": "set router_aux_loss_coef=0",
+}
 
 
 def check_version() -> None:
@@ -57,24 +59,11 @@ def in_setup(trainer: Any) -> str | None:
 
 
 def in_model(model: Model) -> str | None:
-    verdict = _probe.verdict(model)
-    if model.balances_experts and not verdict.usual_balance:
-        return _worded(
-            model, "its balancing loss is of an unknown kind; set router_aux_loss_coef=0"
-        )
-    cause = model_obstacle(model, verdict)
-    return None if cause is None else _worded(model, cause)
+    return _worded(model, find_obstacle(model))
 
 
-def in_rows(model: Model, rows: PaddedRows) -> tuple[str | None, int]:
-    """Also returns how many tokens the model will compute, if the rows do fold."""
-    if cause := in_model(model):
-        return cause, 0
-    batch = read_batch(model, rows.ids, rows.mask, None, 1.0)
-    cut = try_folding(model, _probe.verdict(model), batch, rows.max_tokens)
-    if isinstance(cut, str):
-        return _worded(model, cut), 0
-    return None, sum(piece.shape[1] for piece in cut[0])
+def in_job(model: Model, job: Job | Obstacle) -> str | None:
+    return _worded(model, job if isinstance(job, Obstacle) else None)
 
 
 def in_batch(batch: MicroBatch) -> str | None:
@@ -92,7 +81,10 @@ def in_inputs(others: Mapping[str, Any]) -> str | None:
     return f"a batch has images or other inputs than text ({', '.join(given)})" if given else None
 
 
-def _worded(model: Model, cause: str) -> str:
-    """A trainer's user cannot call `eval`."""
-    cure = "use disable_dropout=True, which reaches Dropout layers"
-    return f"{model.name} cannot be folded: {cause.replace('call model.eval()', cure)}"
+def _worded(model: Model, obstacle: Obstacle | None) -> str | None:
+    if obstacle is None:
+        return None
+    text = str(obstacle)
+    for cure, in_trl in _CURES.items():
+        text = text.replace(cure, in_trl)
+    return f"{model.name} cannot be folded: {text}"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from treefold.models._model import Model
+from treefold.models import Job, Model, Obstacle, read_rows, replaced, try_folding
 
 MicroBatch: TypeAlias = dict[str, Any]
 
@@ -44,10 +44,12 @@ class PaddedRows:
         width = self.ids.shape[1]
         return max(width, self.rows_at_once * width - self.prompt_width)
 
-    def arguments(self) -> dict[str, Any]:
+    def try_folding(self, model: Model, temperature: float, bounded: bool = True) -> Job | Obstacle:
+        """Scores the completions, in pieces of `max_tokens` if `bounded`."""
         loss_mask = self.mask.clone()
         loss_mask[:, : self.prompt_width] = 0
-        return {"input_ids": self.ids, "attention_mask": self.mask, "loss_mask": loss_mask}
+        rows = read_rows(model, self.ids, self.mask, loss_mask, temperature)
+        return try_folding(model, rows, self.max_tokens if bounded else None)
 
 
 def _widen(x: Tensor, width: int, left: bool = False) -> Tensor:
@@ -66,17 +68,3 @@ def as_trl_runs_it(trainer: Any, model: Model, aux_loss: bool) -> Iterator[None]
             in_float32 = torch.autocast(model.device.type, enabled=False)(layer.forward)
             stack.enter_context(replaced(layer, forward=in_float32))
         yield
-
-
-@contextlib.contextmanager
-def replaced(owner: object, **attributes: object) -> Iterator[None]:
-    """Overrides attributes on one object, and leaves it as it was."""
-    own = vars(owner)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)

@@ -11,12 +11,10 @@ from torch import Tensor, nn
 from trl.trainer.utils import split_tensor_dict
 
 from treefold.forest._inputs import check_flags
-from treefold.models import score
-from treefold.models._model import Model
-from treefold.models._ranks import Ranks
+from treefold.models import Job, Model, Ranks, replaced, score_job
 from treefold.trainers.trl import _obstacles
-from treefold.trainers.trl._rows import MicroBatch, PaddedRows, as_trl_runs_it, replaced
-from treefold.trainers.trl._update import Answer, Call, Update, replay
+from treefold.trainers.trl._rows import MicroBatch, PaddedRows, as_trl_runs_it
+from treefold.trainers.trl._update import Answer, Call, DeferredUpdate, replay
 
 _obstacles.check_version()
 
@@ -80,8 +78,10 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _update(self, model: nn.Module, calls: list[Call]) -> Tensor:
         view, rows = Model(model), PaddedRows.of([call.batch for call in calls])
         with as_trl_runs_it(self, view, self.aux_loss_enabled):
-            cause, folded = _obstacles.in_rows(view, rows)
-        cause = _first([cause, *(_obstacles.in_batch(call.batch) for call in calls)])
+            job = rows.try_folding(view, self.temperature)
+        in_batches = (_obstacles.in_batch(call.batch) for call in calls)
+        cause = _first([_obstacles.in_job(view, job), *in_batches])
+        folded = job.plan.computed_tokens if isinstance(job, Job) else 0
         # The two ways talk to other ranks in different orders, so all must go the same way.
         ranks = gather_object([(cause, int(rows.mask.sum()), folded)])
         causes, before, after = zip(*ranks, strict=True)
@@ -91,7 +91,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             with replaced(self, _obstacle=cause):
                 return replay(self, model, calls, [None] * len(calls))
 
-        update = Update(self, view, calls, rows)
+        assert isinstance(job, Job)
+        update = DeferredUpdate(self, job, calls, rows)
         if self._two_passes:
             update.in_two_passes()
         elif not update.in_one_pass():
@@ -124,10 +125,11 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             rows_at_once = batch_size or len(input_ids)
             rows = PaddedRows(input_ids.cpu(), attention_mask.cpu(), prompt_width, rows_at_once)
             with as_trl_runs_it(self, view, compute_aux_loss):
-                in_rows, _ = _obstacles.in_rows(view, rows)
-                cause = _first(Ranks(view).gather(cause or in_rows))
+                job = rows.try_folding(view, self.temperature, bounded=not view.needs_gradients())
+                cause = _first(Ranks(view).gather(cause or _obstacles.in_job(view, job)))
                 if cause is None:
-                    return self._score(view, rows, compute_entropy, input_ids.device)
+                    assert isinstance(job, Job)
+                    return _score(job, prompt_width, compute_entropy, input_ids.device)
             self._warn_unfolded(cause)
         stock: _Scores = super()._get_per_token_logps_and_entropies(
             *text,
@@ -137,23 +139,6 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             **others,
         )
         return stock
-
-    def _score(
-        self, model: Model, rows: PaddedRows, entropy: bool, device: torch.device
-    ) -> _Scores:
-        scores = score(
-            model.outermost,
-            **rows.arguments(),
-            temperature=self.temperature,
-            entropy=entropy,
-            max_tokens=None if model.needs_gradients() else rows.max_tokens,
-        )
-        completions = slice(None), slice(rows.prompt_width, None)
-        return (
-            scores.logprobs[completions].to(device),
-            None if scores.entropy is None else scores.entropy[completions].to(device),
-            scores.aux_loss,
-        )
 
     def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> MicroBatch:
         batch: MicroBatch = super()._generate_and_score_completions(*args, **kwargs)
@@ -185,6 +170,15 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=3)
+
+
+def _score(job: Job, prompt_width: int, entropy: bool, device: torch.device) -> _Scores:
+    scores = score_job(job, entropy=entropy)
+    return (
+        scores.logprobs[:, prompt_width:].to(device),
+        None if scores.entropy is None else scores.entropy[:, prompt_width:].to(device),
+        scores.aux_loss,
+    )
 
 
 def _first(causes: Iterable[str | None]) -> str | None:

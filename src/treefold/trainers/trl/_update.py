@@ -18,9 +18,8 @@ import torch
 import trl
 from torch import Tensor, nn
 
-from treefold.models import Scores, backward, score
-from treefold.models._model import Model
-from treefold.trainers.trl._rows import MicroBatch, PaddedRows, as_trl_runs_it, replaced
+from treefold.models import Job, Ranks, Scores, backward_job, replaced, score_job
+from treefold.trainers.trl._rows import MicroBatch, PaddedRows, as_trl_runs_it
 
 # By the name in Scores: [rows, completion width], or one number for aux_loss.
 Tables: TypeAlias = dict[str, Tensor]
@@ -81,11 +80,12 @@ def replay(
     return torch.stack(losses).sum()
 
 
-class Update:
+class DeferredUpdate:
     """Each method that computes gradients adds them to the parameters' own."""
 
-    def __init__(self, trainer: Any, model: Model, calls: Sequence[Call], rows: PaddedRows) -> None:
-        self.trainer, self.model, self.calls, self.rows = trainer, model, calls, rows
+    def __init__(self, trainer: Any, job: Job, calls: Sequence[Call], rows: PaddedRows) -> None:
+        self.trainer, self.job, self.calls, self.rows = trainer, job, calls, rows
+        self.model = model = job.model
         self.loss = torch.zeros(())
         self.scores_were_used = False
 
@@ -120,21 +120,13 @@ class Update:
 
     def in_two_passes(self) -> None:
         """For a loss in which a row's gradient depends on the scores of others."""
-        with torch.no_grad():
-            scores = self._folded(score, entropy=True)
+        with torch.no_grad(), self._as_trl_runs_it():
+            scores = score_job(self.job, entropy=True)
         self._keep(scores, torch.arange(len(self.rows.ids)))
         self._apply(self._replay())
 
-    def _folded(self, function: Callable[..., Any], *arguments: object, entropy: bool) -> Any:
-        with as_trl_runs_it(self.trainer, self.model, self.trainer.aux_loss_enabled):
-            return function(
-                self.model.outermost,
-                *arguments,
-                **self.rows.arguments(),
-                temperature=self.trainer.temperature,
-                entropy=entropy,
-                max_tokens=self.rows.max_tokens,
-            )
+    def _as_trl_runs_it(self) -> contextlib.AbstractContextManager[None]:
+        return as_trl_runs_it(self.trainer, self.model, self.trainer.aux_loss_enabled)
 
     def _backward(self, gradients_of: Callable[[Scores, Tensor], Tables], entropy: bool) -> None:
         def linear_loss(scores: Scores, rows: Tensor) -> Tensor:
@@ -144,7 +136,8 @@ class Update:
                 loss = loss + (self._completions(scores, name) * gradient).sum()
             return loss
 
-        self._folded(backward, linear_loss, entropy=entropy)
+        with self._as_trl_runs_it():
+            backward_job(self.job, Ranks(self.model), linear_loss, entropy=entropy)
 
     def _apply(self, gradients: Tables) -> None:
         self._backward(lambda *_: gradients, entropy="entropy" in gradients)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from verl.utils import tensordict_utils as tu
 
-from treefold.models import Scores
+from treefold.models import Model, Rows, Scores, read_rows
 
 # What a job may ask of the engine that folding does not give, by the setting that asks for it.
 _REFUSED = {
@@ -47,15 +47,11 @@ class Batch:
             return "its position_ids are not 0, 1, 2, ... along each row"
         return None
 
-    def arguments(self, rows: list[int]) -> dict[str, Any]:
-        """Of `score` and `backward`, for these rows."""
+    def read(self, model: Model, rows: list[int]) -> Rows:
         width = max(self.lengths[rows].tolist(), default=0)
-        return {
-            "input_ids": [self.sequences[row] for row in rows],
-            "loss_mask": torch.arange(width) >= self._unscored[rows, None],
-            "temperature": self._temperature[rows],
-            "entropy": self.entropy,
-        }
+        loss_mask = torch.arange(width) >= self._unscored[rows, None]
+        sequences = [self.sequences[row] for row in rows]
+        return read_rows(model, sequences, None, loss_mask, self._temperature[rows])
 
     def model_output(self, scores: Scores, rows: list[int]) -> dict[str, Tensor]:
         lengths = self.lengths[rows]

@@ -14,10 +14,8 @@ from verl.utils import tensordict_utils as tu
 from verl.utils import ulysses
 from verl.workers.engine import FSDPEngineWithLMHead
 
-from treefold.forest import pack, split
-from treefold.models import backward, score
-from treefold.models._model import Model
-from treefold.models._ranks import Ranks
+from treefold.forest import split
+from treefold.models import Job, Model, Ranks, backward_job, prepare, replaced, score_job
 from treefold.trainers.verl._batch import Batch
 from treefold.trainers.verl._results import SAVING, Results
 
@@ -71,51 +69,58 @@ class FoldingEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
             loss_function and functools.partial(loss_function, dp_group=group),
             keeps_output=forward_only or batch.option("return_model_output", False),
         )
-        with _prepared(model):
+        with _as_folding_needs_it(model):
             if forward_only:
-                calls = self._infer(model, batch, results)
+                tokens = self._infer(model, batch, results)
             elif self.engine_config.strategy == "fsdp2":
-                calls = self._update_in_pieces(model, batch, results)
+                tokens = self._update_in_pieces(model, batch, results, ranks)
             else:
-                calls = self._update_in_micro_batches(model, batch, results, ranks)
-        return results.finish(sum(_folded_tokens(batch, rows) for rows in calls))
+                tokens = self._update_in_micro_batches(model, batch, results, ranks)
+        return results.finish(tokens)
 
-    def _infer(self, model: Model, batch: Batch, results: Results) -> list[list[int]]:
-        """Like the two updates, it returns the sets of rows that it folded together."""
+    def _infer(self, model: Model, batch: Batch, results: Results) -> int:
+        """Like the two updates, it returns how many tokens it computed."""
         rows = list(range(len(batch.sequences)))
         with torch.no_grad(), self._autocast(model):
-            scores = score(**self._arguments(batch, rows), max_tokens=batch.max_tokens)
-            results.add(scores, rows)
-        return [rows]
+            job = self._prepare(model, batch, rows, batch.max_tokens)
+            results.add(score_job(job, entropy=batch.entropy), rows)
+        return job.plan.computed_tokens
 
-    def _update_in_pieces(self, model: Model, batch: Batch, results: Results) -> list[list[int]]:
+    def _update_in_pieces(self, model: Model, batch: Batch, results: Results, ranks: Ranks) -> int:
         """Computes each prompt once, however large its group."""
         rows = list(range(len(batch.sequences)))
         with self._autocast(model):
-            backward(
-                **self._arguments(batch, rows),
-                loss_fn=lambda scores, ending: self._scaled(results.add(scores, ending.tolist())),
-                max_tokens=batch.max_tokens,
+            with ranks.failing_together():
+                job = self._prepare(model, batch, rows, batch.max_tokens)
+            backward_job(
+                job,
+                ranks,
+                lambda scores, ending: self._scaled(results.add(scores, ending.tolist())),
+                entropy=batch.entropy,
             )
-        return [rows]
+        return job.plan.computed_tokens
 
     def _update_in_micro_batches(
         self, model: Model, batch: Batch, results: Results, ranks: Ranks
-    ) -> list[list[int]]:
+    ) -> int:
         """FSDP1 cannot leave one pass open while others run, so a group too large is cut."""
         (micro_batches,) = split(batch.sequences, max_tokens=batch.max_tokens)
-        count = max(ranks.gather(len(micro_batches)))
+        count, tokens = max(ranks.gather(len(micro_batches))), 0
         for number in range(count):
             rows = micro_batches[number] if number < len(micro_batches) else []
             with self._gradient_sync_context(is_last_micro_batch=number == count - 1):
                 with self._autocast(model):
-                    loss = results.add(score(**self._arguments(batch, rows)), rows)
+                    job = self._prepare(model, batch, rows, None)
+                    loss = results.add(score_job(job, entropy=batch.entropy), rows)
                 self._scaled(loss).backward()
-        return micro_batches
+            tokens += job.plan.computed_tokens if rows else 0
+        return tokens
 
-    def _arguments(self, batch: Batch, rows: list[int]) -> dict[str, Any]:
-        own = {"model": self.module, "strict": True, "sequence_group": self.ulysses_parallel_group}
-        return own | batch.arguments(rows)
+    def _prepare(self, model: Model, batch: Batch, rows: list[int], max_tokens: int | None) -> Job:
+        group = self.ulysses_parallel_group
+        return prepare(
+            model, batch.read(model, rows), max_tokens, strict=True, sequence_group=group
+        )
 
     def _autocast(self, model: Model) -> torch.autocast:
         dtype = self._autocast_dtype
@@ -126,17 +131,12 @@ class FoldingEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
 
 
 @contextmanager
-def _prepared(model: Model) -> Iterator[None]:
+def _as_folding_needs_it(model: Model) -> Iterator[None]:
     with ExitStack() as stack:
         # veRL's flash attention would take the probe's unfolded rows for slices.
         group = ulysses.get_ulysses_sequence_parallel_group()
         stack.callback(ulysses.set_ulysses_sequence_parallel_group, group)
         ulysses.set_ulysses_sequence_parallel_group(None)
         if model.balances_experts:  # a loss that veRL never reads
-            stack.callback(setattr, model.config, "output_router_logits", True)
-            model.config.output_router_logits = False
+            stack.enter_context(replaced(model.config, output_router_logits=False))
         yield
-
-
-def _folded_tokens(batch: Batch, rows: list[int]) -> int:
-    return len(pack([batch.sequences[row] for row in rows]).input_ids)

@@ -41,10 +41,10 @@ def _balance_batch(
 ) -> Any:
     if not _is_on(trainer.config.actor_rollout_ref.model):
         return stock(*args, **keywords)
-    from treefold.trainers.verl import _balance
+    from treefold.trainers.verl import _order
 
-    balance = _balance.balance_legacy if legacy else _balance.balance
-    return balance(trainer, stock, *args, **keywords)
+    reorder = _order.reorder_legacy if legacy else _order.reorder
+    return reorder(trainer, stock, *args, **keywords)
 
 
 def _wrap_on_import(module: str, name: str, wrapper: Callable[..., Any]) -> None:

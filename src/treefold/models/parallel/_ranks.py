@@ -65,12 +65,14 @@ class Ranks:
         """An exception on one rank becomes one on all, where they would otherwise wait for it."""
         try:
             yield
-        except Exception as error:
-            if self._groups:
+        except BaseException as error:
+            if self._groups and isinstance(error, Exception):
                 self.gather(f"rank {dist.get_rank()} failed with {type(error).__name__}: {error}")
+            self.reshard()
             raise
         for message in self.gather(""):
             if message:
+                self.reshard()
                 raise RuntimeError(f"treefold stops on every rank, since {message}")
 
     def accumulating(self) -> AbstractContextManager[Any]:
@@ -88,7 +90,8 @@ class Ranks:
     def reshard(self) -> None:
         """A forward pass without its backward pass leaves some parameters whole."""
         for module in self.shards:
-            module.reshard()
+            if _FSDP2 in _class_names(module):
+                module.reshard()
 
     def _mesh_groups(self) -> list[Any]:
         if _FSDP1 in _class_names(root := self.shards[0]):

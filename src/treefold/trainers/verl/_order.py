@@ -17,7 +17,7 @@ from treefold.forest import split
 from treefold.trainers.verl import _settings
 
 
-def balance(
+def reorder(
     trainer: Any,
     stock: Callable[..., Any],
     batch: Any,
@@ -39,7 +39,7 @@ def balance(
     return batch
 
 
-def balance_legacy(
+def reorder_legacy(
     trainer: Any,
     stock: Callable[..., Any],
     batch: Any,

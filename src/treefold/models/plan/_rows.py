@@ -25,7 +25,8 @@ class Rows:
     temperature: Tensor
     slots: Tensor  # where each token is in the caller's [B, L] batch, flattened
 
-    def sequences(self) -> list[Tensor]:
+    def keys(self) -> list[Tensor]:
+        """For each row, what makes its tokens the same as another's."""
         return list(self.ids.split(self.lengths))
 
     def lengths_of(self, rows: Tensor) -> Tensor:
@@ -42,7 +43,7 @@ class Rows:
         return torch.tensor([0, *self.lengths]).cumsum(0)
 
 
-def read_batch(
+def read_rows(
     model: Model, input_ids: Any, attention_mask: Any, loss_mask: Any, temperature: Any
 ) -> Rows:
     """Ragged rows count as padded on the right."""

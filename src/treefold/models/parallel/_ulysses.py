@@ -1,8 +1,8 @@
 """Ulysses sequence parallelism (arXiv 2309.14509) on a forest.
 
 The ranks of a group hold one batch and make the same pieces. Each runs one slice of a piece's
-tokens through the model. For attention they trade: all tokens, of one share of the heads. Held keys
-and values are those after the trade, so each rank holds only its share of them.
+tokens through the model. For each mixer they trade: all tokens, of one share of the heads. What a
+held piece hands on is from after the trade, so each rank holds only its share of it.
 """
 
 import math
@@ -17,14 +17,13 @@ from torch.nn.functional import pad
 
 from treefold.forest import Packed
 from treefold.head._head import Targets
-from treefold.models import _structure
-from treefold.models._attention import Fold
-from treefold.models._batch import Rows
 from treefold.models._model import Model
-from treefold.models._ranks import gather
+from treefold.models.mixers import Fold, Inputs, Mixer, Options
+from treefold.models.parallel._ranks import gather
+from treefold.models.plan import Rows
 
 
-def check_group(model: Model, rows: Rows, group: object) -> None:
+def check_sequence_group(model: Model, rows: Rows, group: object, rotary_varies: bool) -> None:
     """Whatever it raises, it raises on every rank of the group."""
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"sequence_group: must be a process group, not {type(group).__name__}")
@@ -38,7 +37,7 @@ def check_group(model: Model, rows: Rows, group: object) -> None:
         raise ValueError(
             "sequence_group: does not share out a balancing loss; set output_router_logits=False"
         )
-    if len(set(_structure.rotary_kinds(model, [1, *rows.lengths]))) > 1:
+    if rotary_varies:
         raise ValueError(
             "sequence_group: the model's rotary scaling depends on the largest position in a call, "
             "and would differ between the ranks' slices"
@@ -65,11 +64,11 @@ class Slice:
             temperature=targets.temperature[first:end],
         )
 
-    def joined(self, logprobs: Tensor, entropy: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The scores of the whole piece's targets, on every rank."""
-        own = torch.stack([logprobs] if entropy is None else [logprobs, entropy])
-        scores = _Sum.apply(pad(own, self._others), self._group)  # type: ignore[no-untyped-call]
-        return scores[0], None if entropy is None else scores[1]
+    def joined(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The values of the whole piece's targets, on every rank."""
+        own = pad(torch.stack(list(values.values())), self._others)
+        whole = _Sum.apply(own, self._group)  # type: ignore[no-untyped-call]
+        return dict(zip(values, whole, strict=True))
 
 
 class SlicedFold(Fold):
@@ -79,25 +78,34 @@ class SlicedFold(Fold):
         super().__init__(whole.forest, whole.replaces)
         self._whole, self._length, self._group = whole, length, group
 
-    def kernel(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        ranks, (width, heads, _) = self._group.size(), q.shape
-        if heads % ranks:
-            raise ValueError(f"sequence_group: its {ranks} ranks cannot share {heads} heads evenly")
-        if (copies := ranks // math.gcd(ranks, k.shape[1])) > 1:
-            k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
-        if options["sinks"] is not None:
-            options["sinks"] = options["sinks"].chunk(ranks)[self._group.rank()]
-
-        shares = [x.reshape(width, ranks, -1).transpose(0, 1) for x in (q, k, v)]
-        received = self._trade(torch.cat(shares, dim=2)).flatten(0, 1)[: self._length]
-        columns = received.split([share.shape[2] for share in shares], dim=1)
-        q, k, v = (
-            c.unflatten(1, (-1, x.shape[2])) for c, x in zip(columns, (q, k, v), strict=True)
-        )
-        out = self._whole.kernel(module, q, k, v, **options)
+    def mix(self, mixer: Mixer, layer: nn.Module, inputs: Inputs, options: Options) -> Tensor:
+        tensors, parameters = inputs[: mixer.token_inputs], inputs[mixer.token_inputs :]
+        ranks, width = self._group.size(), len(tensors[0])
+        if (heads := max(x.shape[1] for x in tensors)) % ranks:
+            raise ValueError(
+                f"sequence_group: its {ranks} ranks cannot share the {mixer.name}'s {heads} heads "
+                "evenly"
+            )
+        whole: dict[int, Tensor] = {}
+        for dtype in dict.fromkeys(x.dtype for x in tensors):
+            alike = {n: x for n, x in enumerate(tensors) if x.dtype == dtype}
+            whole.update(zip(alike, self._all_tokens(list(alike.values())), strict=True))
+        own = (None if x is None else x.chunk(ranks)[self._group.rank()] for x in parameters)
+        out = self._whole.mix(mixer, layer, (*(whole[n] for n in sorted(whole)), *own), options)
 
         slices = pad(out.flatten(1), (0, 0, 0, ranks * width - self._length)).view(ranks, width, -1)
-        return self._trade(slices).transpose(0, 1).reshape(width, heads, -1)
+        return self._trade(slices).transpose(0, 1).reshape(width, heads, *out.shape[2:])
+
+    def _all_tokens(self, tensors: list[Tensor]) -> list[Tensor]:
+        """From [width, heads, ...] to [length, a rank's heads, ...], in one trade."""
+        ranks, shares = self._group.size(), []
+        for x in tensors:
+            copies = ranks // math.gcd(ranks, x.shape[1])  # of heads that serve several ranks
+            x = x.repeat_interleave(copies, 1) if copies > 1 else x
+            shares.append(x.reshape(len(x), ranks, -1).transpose(0, 1))
+        received = self._trade(torch.cat(shares, dim=2)).flatten(0, 1)[: self._length]
+        columns = received.split([share.shape[2] for share in shares], dim=1)
+        return [c.unflatten(1, (-1, *x.shape[2:])) for c, x in zip(columns, tensors, strict=True)]
 
     def _trade(self, x: Tensor) -> Tensor:
         received: Tensor = _Trade.apply(x, self._group)  # type: ignore[no-untyped-call]

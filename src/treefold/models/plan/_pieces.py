@@ -9,13 +9,18 @@ from torch import Tensor
 
 from treefold import _core
 from treefold.forest import Forest, Packed, pack
-from treefold.models._batch import Rows
+from treefold.head._head import Targets
+from treefold.models.plan._rows import Rows
 
 _NO_LIMIT = 2**31 - 1
 
 
 def _nothing() -> Tensor:
     return torch.zeros(0, dtype=torch.int64)
+
+
+def _no_targets() -> Targets:
+    return Targets(_nothing(), _nothing(), _nothing().float())
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,9 @@ class Piece:
     rows: Tensor  # that end in it
     depth: int = 0
     path: Tensor = field(default_factory=_nothing)
+    held: bool = False  # whether the next piece is below it
+    targets: Targets = field(default_factory=_no_targets)  # all that its hidden states predict
+    counts: Tensor = field(default_factory=_nothing)  # for each of those, the rows that it serves
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -34,6 +42,17 @@ class Piece:
             return 1, len(self.tokens.input_ids)
         return tuple(self.tokens[0].shape)
 
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def reach(self) -> int:
+        """One more than its largest position."""
+        if isinstance(self.tokens, Packed):
+            return int(self.tokens.position_ids.max()) + 1
+        return self.shape[1]
+
 
 # The pieces and, for every token of the rows, the index of its hidden state among all of theirs.
 Cut = tuple[list[Piece], Tensor]
@@ -41,7 +60,7 @@ Cut = tuple[list[Piece], Tensor]
 
 def folded_pieces(rows: Rows, max_tokens: int | None) -> Cut:
     """Every distinct token is in exactly one piece."""
-    packed = pack(rows.sequences())
+    packed = pack(rows.keys())
     lengths = torch.tensor(rows.lengths, dtype=torch.int64)
     last_tokens = torch.full_like(lengths, -1)
     last_tokens[lengths > 0] = packed._index[lengths.cumsum(0)[lengths > 0] - 1]
@@ -54,11 +73,12 @@ def folded_pieces(rows: Rows, max_tokens: int | None) -> Cut:
 
     pieces, states, done = [], torch.empty_like(packed.input_ids), 0
     no_sequences = np.zeros(0, dtype=np.int32)
-    for depth, *arrays in cuts:
+    for number, (depth, *arrays) in enumerate(cuts, 1):
         table, tokens, path, ending = map(torch.from_numpy, arrays)
         ids, positions = packed.input_ids[tokens], packed.position_ids[tokens]
         own = Packed(ids, positions, Forest(table, "cpu"), no_sequences, no_sequences)
-        pieces.append(Piece(own, ending, depth, path))
+        held = number < len(cuts) and cuts[number][0] > depth
+        pieces.append(Piece(own, ending, depth, path, held))
         states[tokens] = torch.arange(done, done := done + len(tokens))
     return pieces, states[packed._index]
 
@@ -87,7 +107,8 @@ def padded_pieces(rows: Rows, kinds: Sequence[object], max_tokens: int | None) -
 def filler(folded: bool, depth: int = 0) -> Piece:
     """Runs the model for no row. Two tokens, since torch.compile treats a length of 1 apart."""
     ids = torch.zeros(1, 2, dtype=torch.int64)
-    return Piece(pack(ids) if folded else (ids, torch.ones_like(ids)), _nothing(), depth)
+    tokens = pack(ids) if folded else (ids, torch.ones_like(ids))
+    return Piece(tokens, _nothing(), depth, counts=ids[0])
 
 
 def _similar_rows(

@@ -1,13 +1,10 @@
-"""Decides once a model whether it folds, by running a few tokens both ways."""
+"""Decides whether a model folds, by running a few tokens both ways."""
 
-import copy
 import functools
 import math
 import random
-import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,12 +13,12 @@ from torch.utils.hooks import RemovableHandle
 
 from treefold.forest import pack
 from treefold.head._chunk import Transform
-from treefold.models import _balance
-from treefold.models._attention import CannotFold, call_folded
-from treefold.models._audit import Audit, IndexWatch
 from treefold.models._model import Model
-from treefold.models._output import Project, diverted
-from treefold.models._structure import layer_obstacle
+from treefold.models._obstacle import CannotFold, Obstacle
+from treefold.models.checks._audit import Audit, IndexWatch
+from treefold.models.checks._structure import layer_obstacle
+from treefold.models.readouts import Project, diverted, hidden_states, is_usual_balancing
+from treefold.models.run import call_folded
 
 # Four branches of one prefix, and a second tree: 23 tokens, a number that no other axis is likely
 # to have. Branches are short, so that most tokens stand at an index that is not their position.
@@ -34,104 +31,36 @@ _TOLERANCE = 4
 
 @dataclass
 class Verdict:
-    cause: str | None = None  # why the model does not fold
+    obstacle: Obstacle | None = None  # why the model does not fold
     transform: Transform | None = None  # None if only the model itself can make its logits
-    usual_balance: bool = False
+    usual_balancing: bool = False
     ignores_padding: bool = True
     idle: tuple[str, ...] = ()  # name prefixes of the towers, such as vision, that text skips
 
-
-@dataclass
-class History:
-    verdicts: dict[object, Verdict] = field(default_factory=dict)
-    warned: set[str] = field(default_factory=set)
-
-
-_histories: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()
+    def balancing_obstacle(self, model: Model) -> Obstacle | None:
+        if not model.balances_experts or self.usual_balancing:
+            return None
+        return Obstacle(
+            "its balancing loss is of an unknown kind", "set output_router_logits=False"
+        )
 
 
-def history(model: Model) -> History:
-    return _histories.setdefault(model.causal_lm, History())
-
-
-def verdict(model: Model) -> Verdict:
-    """Probes again only if modules, settings or the dtype have changed."""
-    local = _without_ddp_or_compile(model)
-    verdicts, key = history(model).verdicts, _fingerprint(local)
-    if key not in verdicts:
-        with _undisturbed(local):
-            verdicts[key] = _probe(local)
-    return verdicts[key]
-
-
-def _without_ddp_or_compile(model: Model) -> Model:
-    """Calling DDP would change its state, and wait for ranks that may not be probing."""
-    local = copy.copy(model)
-    while True:
-        if isinstance(local.outermost, torch._dynamo.OptimizedModule):
-            local.outermost = local.outermost._orig_mod
-        elif isinstance(local.outermost, nn.parallel.DistributedDataParallel):
-            local.outermost = local.outermost.module
-        else:
-            local.modules = local.modules[local.modules.index(local.outermost) :]
-            return local
-
-
-def _fingerprint(model: Model) -> object:
-    settings = tuple(
-        (name, value)
-        for owner in (model.causal_lm, model.causal_lm.config, model.config)
-        for name, value in vars(owner).items()
-        if isinstance(value, int | float | str)
-        and name not in ("training", "use_cache", "gradient_checkpointing")
-        and not name.startswith("_")
-    )
-    # These can change the logits on their way out.
-    hooks = [len(m._forward_hooks) for m in (model.outermost, model.causal_lm)]
-    return (
-        tuple(map(type, model.modules)),
-        tuple("forward" in vars(m) for m in model.modules),  # as Liger and its like replace it
-        *hooks,
-        settings,
-        model.config._attn_implementation,
-        model.device,
-        model.first_weight.dtype,
-        torch.is_autocast_enabled(model.device.type),
-    )
-
-
-@contextmanager
-def _undisturbed(model: Model) -> Iterator[None]:
-    gpus = {p.device for p in model.outermost.parameters() if p.is_cuda}
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.random.fork_rng(gpus))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for module in model.modules:  # not eval(), in which some adapters merge their weights
-            stack.callback(setattr, module, "training", module.training)
-            module.training = False
-        # Autocast would otherwise go on using the casts made here, which have no graph.
-        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
-        yield
-
-
-def _probe(model: Model) -> Verdict:
+def probe(model: Model) -> Verdict:
     rows = _rows(model)
     result = Verdict(layer_obstacle(model))
     outputs, hidden, result.transform = _run_unfolded(model, rows[1:])
     balances = model.balances_experts and isinstance(getattr(outputs, "aux_loss", None), Tensor)
     if balances:
         tokens = torch.ones(2 * rows[1:].numel())
-        result.usual_balance = _balance.is_usual(model, outputs, tokens)
+        result.usual_balancing = is_usual_balancing(model, outputs, tokens)
 
-    if result.cause is None and (hidden is None or result.transform is None):
-        result.cause = "its logits are not those of its output layer, scaled or capped"
-    if result.cause is None and balances and not result.usual_balance:
-        result.cause = "its balancing loss is of an unknown kind; set output_router_logits=False"
-    if result.cause is None and hidden is not None:
-        result.cause, result.idle = _compare_folded(model, rows, hidden)
-    if result.cause is not None:
+    if result.obstacle is None and (hidden is None or result.transform is None):
+        result.obstacle = Obstacle("its logits are not those of its output layer, scaled or capped")
+    if result.obstacle is None and balances:
+        result.obstacle = result.balancing_obstacle(model)
+    if result.obstacle is None and hidden is not None:
+        result.obstacle, result.idle = _compare_folded(model, rows, hidden)
+    if result.obstacle is not None:
         result.ignores_padding = _ignores_padding(model, rows)
     return result
 
@@ -230,47 +159,41 @@ def _fit(given: Tensor, returned: Tensor) -> Transform | None:
 
 def _compare_folded(
     model: Model, rows: Tensor, unfolded: Tensor
-) -> tuple[str | None, tuple[str, ...]]:
+) -> tuple[Obstacle | None, tuple[str, ...]]:
     """What keeps the model from folding, if anything; and its idle towers."""
     packed = pack(rows)
     index = packed._index.view_as(rows)
     poisoned = torch.ones(len(packed.input_ids), dtype=torch.bool)
     poisoned[index[1:]] = False
     audit = Audit(model, packed.forest, poisoned)
-    states: list[Tensor] = []
-
-    def respond(_: Project, hidden: Tensor, logits: Tensor) -> Tensor:
-        states.append(hidden)
-        return logits
-
-    assert model.output_layer is not None
     modules = dict(model.causal_lm.named_modules())
     with ExitStack() as stack:
         enter = stack.enter_context
         enter(model.embedding.register_forward_hook(lambda _, __, x: audit.poison(x)))
-        enter(diverted(model.output_layer, respond))
         for name, module in modules.items():
             enter(module.register_forward_hook(functools.partial(audit.watch, name)))
         try:
             with IndexWatch(audit):
-                call_folded(model, packed, audit)
-            audit.check_no_leak(states[0])
+                reading = hidden_states(model, lambda: call_folded(model, packed, audit))
+            audit.check_no_leak(folded := reading.values["hidden"])
         except torch.OutOfMemoryError:
             raise
         except CannotFold as error:
-            return str(error), ()
+            return error.args[0], ()
         except Exception as error:  # it has just run unfolded, so folding is what it rejects
-            audit.causes.append(f"it fails on a folded batch ({type(error).__name__}: {error})")
+            audit.obstacles.append(
+                Obstacle(f"it fails on a folded batch ({type(error).__name__}: {error})")
+            )
 
-    if audit.calls == 0:
-        return "it does not leave attention to Transformers' attention interface", ()
-    if audit.causes:
-        return audit.causes[0], ()
+    if not audit.was_reached:
+        return Obstacle("it does not leave attention to Transformers' attention interface"), ()
+    if audit.obstacles:
+        return audit.obstacles[0], ()
 
     plain, jittered = unfolded.chunk(2)
-    gap, noise = _gap(states[0][0, index[1:]], plain), _gap(jittered, plain)
+    gap, noise = _gap(folded[0, index[1:]], plain), _gap(jittered, plain)
     if not gap <= _TOLERANCE * max(noise, torch.finfo(audit.dtype).eps):
-        return f"its folded states differ from its unfolded ones by {gap:.1e}", ()
+        return Obstacle(f"its folded states differ from its unfolded ones by {gap:.1e}"), ()
     # Whole towers only: a single module may well run in training mode and not in the probe.
     towers = [
         f"{name}." for name, module in modules.items() if name and hasattr(module, "post_init")

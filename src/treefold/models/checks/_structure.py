@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from treefold.models._model import Model
+from treefold.models._obstacle import Obstacle
 
 # The last three have no attention: they are feed-forward layers.
 _LAYER_TYPES = {"full_attention", "sliding_attention", "attention", "dense", "mlp", "moe"}
@@ -14,21 +15,21 @@ _NOISE = re.compile("dropout|pdrop|drop_prob|drop_path|jitter|noise")
 _DROPOUT = nn.modules.dropout._DropoutNd
 
 
-def layer_obstacle(model: Model) -> str | None:
+def layer_obstacle(model: Model) -> Obstacle | None:
     types = getattr(model.config, "layer_types", None) or ()
     if unknown := sorted(set(map(str, types)) - _LAYER_TYPES):
-        return f"it has {' and '.join(unknown)} layers"
+        return Obstacle(f"it has {' and '.join(unknown)} layers")
     for module in model.modules:
         adapters = vars(module).get("peft_config") or vars(module).get("_peft_config") or {}
         for adapter in adapters.values():
             if getattr(adapter, "is_prompt_learning", False):
-                return "its adapter adds virtual tokens to every row"
+                return Obstacle("its adapter adds virtual tokens to every row")
             if getattr(adapter, "alora_invocation_tokens", None):
-                return "its adapter is activated by tokens anywhere in a row"
+                return Obstacle("its adapter is activated by tokens anywhere in a row")
     return None
 
 
-def noise_obstacle(model: Model, idle: tuple[str, ...]) -> str | None:
+def noise_obstacle(model: Model, idle: tuple[str, ...]) -> Obstacle | None:
     """Rows that share a token would also share its random draws. `idle` towers never run."""
     for name, module in model.causal_lm.named_modules():
         if not module.training or f"{name}.".startswith(idle):
@@ -37,9 +38,10 @@ def noise_obstacle(model: Model, idle: tuple[str, ...]) -> str | None:
         for key in ["p"] if isinstance(module, _DROPOUT) else filter(_names_noise, settings):
             value = settings[key]
             if isinstance(value, float | int) and not isinstance(value, bool) and value > 0:
-                return (
+                return Obstacle(
                     f"it is in training mode with dropout or noise ({name}.{key} = {value}), which "
-                    "rows draw separately; call model.eval(), or set that to 0"
+                    "rows draw separately",
+                    "call model.eval(), or set that to 0",
                 )
     return None
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from treefold.models._model import Model
 
 
-class Balance:
+class BalancingLoss:
     """experts * sum over experts of (share of choices) * (mean probability), over all layers."""
 
     def __init__(self, model: Model) -> None:
@@ -41,13 +41,13 @@ class Balance:
         return len(self.choices) * (self.choices / tokens * (self.probability / tokens)).sum()
 
 
-def is_usual(model: Model, outputs: Any, counts: Tensor) -> bool:
-    """Whether `Balance` gives the loss that the model itself put in `outputs`."""
-    balance = Balance(model)
+def is_usual_balancing(model: Model, outputs: Any, counts: Tensor) -> bool:
+    """Whether `BalancingLoss` gives the loss that the model itself put in `outputs`."""
+    balancing = BalancingLoss(model)
     routers = getattr(outputs, "router_logits", None)
-    if not isinstance(balance.top_k, int) or not isinstance(routers, tuple) or not routers:
+    if not isinstance(balancing.top_k, int) or not isinstance(routers, tuple) or not routers:
         return False
     if not all(isinstance(x, Tensor) and x.shape[:-1].numel() == counts.numel() for x in routers):
         return False
-    balance.add(outputs, counts)
-    return torch.allclose(balance.loss().cpu(), outputs.aux_loss.float().cpu(), rtol=1e-5)
+    balancing.add(outputs, counts)
+    return torch.allclose(balancing.loss().cpu(), outputs.aux_loss.float().cpu(), rtol=1e-5)

@@ -1,0 +1,171 @@
+"""Attention, reached through Transformers' attention interface. Every token hands on K and V.
+
+The fold travels as a forward keyword, which checkpointing binds to each layer's recomputation.
+"""
+
+import functools
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from treefold.attention import _ops, attention
+from treefold.forest import Forest
+from treefold.models._model import Model
+from treefold.models._obstacle import CannotFold, Obstacle
+from treefold.models.mixers._mixer import (
+    Context,
+    Fold,
+    Inputs,
+    Mixer,
+    Options,
+    Override,
+    in_one_dtype,
+)
+
+_NAME = "treefold"
+# Not the property, which would also overwrite the settings of sub-configs.
+_SETTING = "_attn_implementation_internal"
+
+_APPLIED = {"dropout", "scaling", "sliding_window", "softcap", "s_aux", "is_causal"}
+_IRRELEVANT = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
+
+
+class _Attention(Mixer):
+    name = "attention"
+    token_inputs, parameters = 3, 1  # q, k, v; sinks
+    options = "float? scale, SymInt? window, float? softcap"
+
+    def mix(self, inputs: Inputs, forest: Forest, options: Options) -> Tensor:
+        (q, k, v, sinks), (scale, window, softcap) = inputs, options
+        return attention(q, k, v, forest, scale=scale, window=window, softcap=softcap, sinks=sinks)
+
+    def allocate(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        return _ops._allocate_results(inputs[0], inputs[2])
+
+    def forward(
+        self, inputs: Inputs, context: Context, options: Options
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        (q, k, v, sinks), entering, table = inputs, context.entering, context.table
+        out, lse = _ops.forward(q, k, v, *entering or (None, None), sinks, table, *options, False)
+        return out, lse, [k, v]
+
+    def backward(
+        self,
+        d_out: Tensor,
+        d_leaving: list[Tensor],
+        results: tuple[Tensor, Tensor],
+        inputs: Inputs,
+        context: Context,
+        options: Options,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        (q, k, v, sinks), entering, table = inputs, context.entering, context.table
+        dq, dk, dv, *rest = _ops.backward(
+            d_out, *results, q, k, v, *entering or (None, None), sinks, table, *options, False
+        )
+        for own, total in zip((dk, dv), d_leaving, strict=False):
+            own.copy_(total.add_(own))
+        return [dq, dk, dv, *rest[len(entering) :]], rest[: len(entering)]
+
+
+ATTENTION = _Attention()
+
+
+def attention_overrides(model: Model) -> list[Override]:
+    """Selects treefold's entry in the interface."""
+    _register()
+    found = (vars(module).get("config") for module in model.modules)
+    configs = {id(config): config for config in found if hasattr(config, _SETTING)}
+    return [(config, _SETTING, _NAME) for config in configs.values()]
+
+
+class _Mask:
+    """Reaches each layer in place of its T x T mask, and says which one that would have been."""
+
+    def __init__(
+        self,
+        mask_function: Any,
+        config: Any = None,
+        local_size: int | None = None,
+        use_vmap: bool = False,
+        **_: Any,
+    ) -> None:
+        self.function = mask_function
+        self.window = local_size
+        self.has_overlay = use_vmap
+        # A chunk's size and a window's come under one name, and short rows look the same.
+        window, chunk = (
+            getattr(config, x, None) for x in ("sliding_window", "attention_chunk_size")
+        )
+        self.is_chunked = local_size is not None and (local_size != window or window == chunk)
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            "the attention mask is used outside treefold's attention, by the model itself or by "
+            "checkpointing other than gradient_checkpointing_enable() and checkpoint_wrapper()"
+        )
+
+
+@functools.cache
+def _register() -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(_NAME, _attend)
+    AttentionMaskInterface.register(_NAME, _Mask)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    treefold: Fold | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    """From [1, heads, T, size] to [1, T, heads, size]."""
+    fold, mask = treefold, attention_mask
+    if fold is None:
+        raise CannotFold(Obstacle("its layers do not pass forward keywords on to attention"))
+    if fold.audits and (cause := _examine(len(fold.forest), query, key, mask, keywords)):
+        fold.refuse(Obstacle(cause))
+        return value.new_zeros(*query.transpose(1, 2).shape[:3], value.shape[3]), None
+    if keywords.get("dropout"):
+        fold.refuse(
+            Obstacle("it applies dropout to attention", "call model.eval(), or turn it off")
+        )
+
+    # The model's own implementation defines the right result. Flash attention takes its window
+    # from a keyword, all others from the mask; and PyTorch's own has no cap.
+    window = keywords.get("sliding_window") if "flash" in fold.replaces else mask.window
+    softcap = None if fold.replaces == "sdpa" else keywords.get("softcap")
+    scale, softcap = (None if x is None else float(x) for x in (keywords.get("scaling"), softcap))
+    # Under autocast, rotary embeddings leave Q and K in float32.
+    q, k, v = in_one_dtype(*(x.squeeze(0).transpose(0, 1) for x in (query, key, value)))
+    out = fold.mix(ATTENTION, module, (q, k, v, keywords.get("s_aux")), (scale, window, softcap))
+    return out[None], None
+
+
+def _examine(tokens: int, q: Tensor, k: Tensor, mask: Any, keywords: dict[str, Any]) -> str | None:
+    """What this call asks for that treefold's attention would not do."""
+    if (q.shape[0], q.shape[2], k.shape[2]) != (1, tokens, tokens):
+        return "its attention is not over the tokens it was given"
+    for name, value in keywords.items():
+        known = name in _APPLIED | _IRRELEVANT or name.startswith("output_")
+        if not known and value is not None and value is not False:
+            return f"its attention takes {name}, which treefold's does not"
+    if not isinstance(mask, _Mask):
+        return "it does not give attention the mask that Transformers builds"
+
+    index = torch.tensor(range(tokens), device=q.device)
+    distance = index[:, None] - index
+    causal = (distance >= 0) & (distance < (mask.window or tokens))
+    if (
+        mask.has_overlay
+        or mask.is_chunked
+        or not (mask.function(index[0], index[0], index[:, None], index) == causal).all()
+        or keywords.get("is_causal") is False
+    ):
+        return "its attention mask is neither causal nor a sliding window"
+    return None

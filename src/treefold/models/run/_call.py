@@ -1,0 +1,60 @@
+"""One call of a model with its mixers replaced, which they are again in each recomputation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from treefold.attention._kept import KeepingLayer, keeping_contexts
+from treefold.models._model import Model
+from treefold.models.mixers import Fold, Override, attention_overrides
+from treefold.models.run._overrides import overriding
+
+# Where Transformers' layers and torch's CheckpointWrapper keep their checkpoint function.
+_CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
+
+
+class Tokens(Protocol):
+    """A packed batch, or one rank's slice of it."""
+
+    input_ids: Tensor
+    position_ids: Tensor
+
+
+def call_folded(model: Model, packed: Tokens, fold: Fold, keep_attention: bool = False) -> Any:
+    """The model's outputs for the packed tokens, as one row."""
+    mixers = attention_overrides(model)
+    keep = keep_attention and torch.is_grad_enabled()
+    checkpoints = [
+        (module, name, functools.partial(_checkpoint, own, mixers, keep))
+        for module in model.modules
+        for name in _CHECKPOINT_FUNCTIONS
+        if (own := vars(module).get(name))
+    ]
+    with overriding([*mixers, *checkpoints]):
+        ids = packed.input_ids[None]
+        # Without a mask, Transformers would take every fork for the start of a new sequence.
+        return model(
+            ids,
+            torch.ones_like(ids),
+            position_ids=packed.position_ids[None].to(model.device),
+            treefold=fold,
+        )
+
+
+def _checkpoint(
+    own: Callable[..., Any],
+    mixers: list[Override],
+    keep: bool,
+    layer: Callable[..., Any],
+    /,
+    *args: Any,
+    **kw: Any,
+) -> Any:
+    if torch.compiler.is_compiling():  # the recomputation is then part of the compiled graph
+        if keep and "context_fn" not in getattr(own, "keywords", ()):
+            kw["context_fn"] = keeping_contexts
+        return own(layer, *args, **kw)
+    return own(overriding(mixers)(KeepingLayer(layer) if keep else layer), *args, **kw)

@@ -1,0 +1,94 @@
+"""What held pieces hand on to the pieces below them, and the gradients that come back."""
+
+import itertools
+from collections import Counter
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from treefold.models.mixers import Context, Mixer
+from treefold.models.plan import Piece
+
+_numbers = itertools.count()
+
+# A mixer's name, its layer's number, and how often that layer had called it before in this pass.
+Slot = tuple[str, int, int]
+
+
+class _Part(NamedTuple):
+    """The rows that one held piece gives to a context."""
+
+    owner: "Ledger"
+    rows: slice | Tensor
+    length: int
+
+
+class Ledger:
+    """Of one piece. An operator finds it in `ledgers`, by its `number`, while it lives."""
+
+    def __init__(self, piece: Piece, parent: "Ledger | None") -> None:
+        self._held = piece.held
+        self._parts: list[_Part] = []
+        if parent is not None and len(piece.path) > 0:
+            self._parts = [*parent._parts, _part(parent, piece.path)]
+        self.leaving: dict[Slot, list[Tensor]] = {}
+        self.d_leaving: dict[Slot, list[Tensor]] = {}  # float32 sums over the pieces below
+        self.forward_is_over = False
+        self._calls: Counter[tuple[str, int]] = Counter()
+        self.number = new_number()
+        ledgers[int(self.number)] = self
+
+    def next_slot(self, mixer: Mixer, layer: int) -> Slot:
+        calls = self._calls[mixer.name, layer]
+        if not self.forward_is_over:
+            self._calls[mixer.name, layer] += 1
+            return mixer.name, layer, calls
+        if calls != 1:
+            raise ValueError(
+                f"model: one of its modules runs its {mixer.name} several times in a pass, and "
+                "their recomputations cannot be told apart; turn gradient checkpointing off"
+            )
+        return mixer.name, layer, 0
+
+    def context(self, slot: Slot, table: Tensor) -> Context:
+        given = ([x[part.rows] for x in part.owner.leaving[slot]] for part in self._parts)
+        entering = [x[0] if len(x) == 1 else torch.cat(x) for x in zip(*given, strict=True)]
+        return Context(table, entering)
+
+    def hand_on(self, slot: Slot, leaving: list[Tensor]) -> None:
+        """Keeps copies, since a compiled graph reuses the memory of its own tensors."""
+        if self._held and not self.forward_is_over:
+            dense = torch.contiguous_format
+            self.leaving[slot] = [x.detach().clone(memory_format=dense) for x in leaving]
+
+    def hand_back(self, slot: Slot, d_entering: list[Tensor]) -> None:
+        """Adds the gradients of what entered to the sums of their owners."""
+        lengths = [part.length for part in self._parts]
+        split = (x.split(lengths) for x in d_entering)
+        for (owner, rows, _), *shares in zip(self._parts, *split, strict=True):
+            if slot not in owner.d_leaving:
+                owner.d_leaving[slot] = [
+                    torch.zeros_like(x, dtype=torch.float32) for x in owner.leaving[slot]
+                ]
+            for total, share in zip(owner.d_leaving[slot], shares, strict=True):
+                if isinstance(rows, slice):
+                    total[rows].add_(share)
+                else:
+                    total.index_add_(0, rows.to(total.device), share)
+
+
+ledgers: WeakValueDictionary[int, Ledger] = WeakValueDictionary()
+
+
+def new_number() -> Tensor:
+    """Names a piece or a layer. It is a tensor, as torch.compile makes a graph for each int."""
+    return torch.tensor([next(_numbers)], device="cpu")
+
+
+def _part(owner: Ledger, rows: Tensor) -> _Part:
+    """`rows` ascend. Neighbours need no copy, and no index on the device."""
+    first, last = int(rows[0]), int(rows[-1])
+    unbroken = last - first == len(rows) - 1
+    return _Part(owner, slice(first, last + 1) if unbroken else rows, len(rows))
