@@ -1,6 +1,17 @@
 from enum import Enum
 
-from treefold._core import Attention, Forest, Gradients, HeadChunk, HeadGradients, HeadScores
+from treefold._core import (
+    Attention,
+    ConvolutionGradients,
+    ConvolutionInputs,
+    ConvolutionResults,
+    Forest,
+    Gradients,
+    HeadChunk,
+    HeadGradients,
+    HeadScores,
+    Stretches,
+)
 
 class Family(Enum):
     sm80 = ...
@@ -36,3 +47,17 @@ class BackwardPass(Pass):
 
 def head_forward(chunk: HeadChunk, scores: HeadScores, stream: int) -> None: ...
 def head_backward(chunk: HeadChunk, gradients: HeadGradients, stream: int) -> None: ...
+
+class ConvolutionPass(Pass):
+    def __init__(self, stretches: Stretches, like: ConvolutionInputs, backward: bool) -> None: ...
+    def forward(
+        self, inputs: ConvolutionInputs, results: ConvolutionResults, tables: int, stream: int
+    ) -> None: ...
+    def backward(
+        self,
+        inputs: ConvolutionInputs,
+        gradients: ConvolutionGradients,
+        tables: int,
+        scratch: int,
+        stream: int,
+    ) -> None: ...

@@ -81,10 +81,11 @@ def random_runs(seed, count=25):
 
 
 def differentiate(function, inputs):
-    """The output and each input's gradient, by name. The output's gradient suits any dtype."""
+    """The output and each input's gradient, by name."""
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
     out = function(**leaves)
-    d_out = torch.randint(-64, 65, out.shape, generator=torch.Generator().manual_seed(1)) / 64
+    # Exact in every dtype. Mostly positive, or the bias's gradient could cancel to nearly nothing.
+    d_out = torch.randint(-32, 97, out.shape, generator=torch.Generator().manual_seed(1)) / 64
     gradients = torch.autograd.grad(out, list(leaves.values()), d_out.to(out))
     return {"out": out.detach(), **dict(zip(leaves, gradients, strict=True))}
 

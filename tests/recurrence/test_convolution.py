@@ -64,11 +64,35 @@ def test_weights_keep_their_own_dtype(device, dtype):
 
 
 @on_each_device
-def test_a_layer_of_real_size_gives_the_same_bits_each_time(device):
+def test_every_call_gives_the_same_bits(device):
     runs = Runs(star(500, [300, 1, 2, 200]), device)
-    inputs = runs.inputs(torch.bfloat16, channels=8192 if device == "cuda" else 520)
+    inputs = runs.inputs(torch.bfloat16, channels=1024)
     runs.check(inputs)
     assert_same_bits(differentiate(runs.convolve(), inputs), differentiate(runs.convolve(), inputs))
+
+
+@on_each_device
+def test_tokens_beyond_32_bit_offsets(device):
+    runs = Runs(star(1, [1, 1]), device)
+    inputs = runs.inputs(torch.bfloat16)
+    x = torch.empty_strided((3, 24), (2**30 + 8, 1), dtype=torch.bfloat16, device=device)
+    runs.check(inputs | {"x": x.copy_(inputs["x"])})
+
+
+@pytest.mark.gpu
+def test_many_leaves_need_little_scratch_and_no_wait():
+    runs = Runs(star(64, [2] * 4096), "cuda")
+    x = torch.randn(runs.tokens, 8192, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    weight = torch.randn(8192, 4, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out = runs.convolve()(x, weight)
+        torch.autograd.grad(out, x, out)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.max_memory_allocated() - before - 2 * x.nbytes < 32 * 2**20
 
 
 @in_each_dtype

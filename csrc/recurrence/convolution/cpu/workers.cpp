@@ -14,41 +14,26 @@ using cpu::kLanes;
 using cpu::Vector;
 
 constexpr int32_t kUsualWidth = 4;
-constexpr int32_t kVectors = 4;
-constexpr int32_t kChannels = kVectors * kLanes;  // of a worker
-constexpr int kBatch = 1;                         // the processor overlaps loads by itself
+constexpr int kBatch = 1;       // the processor overlaps loads by itself
+constexpr int32_t kAhead = 32;  // channels
 
+// One vector a worker, so that its windows stay in registers.
 template <class Format>
 struct Lanes {
   using Element = Format::Element;
-  using Real = Pack<Vector, kVectors>;
-  struct Raw {
-    Format::Elements parts[kVectors];
-  };
+  using Real = Pack<Vector, 1>;
+  using Raw = Format::Elements;
 
   int32_t first;
   int32_t count;
 
   [[nodiscard]] Raw fetch(const Element* row) const { return read<Raw>(row); }
-  [[nodiscard]] Real load(const float* row) const { return read<Real>(row); }
-  void store(float* row, const Real& value) const { write(row, value); }
+  static Real widen(Raw raw) { return {Format::widen(raw)}; }
+  void put(Element* row, const Real& value) const { write(row, Format::narrow(value.parts[0])); }
 
-  void add(float* row, Real value) const {
-    value.add(load(row));
-    store(row, value);
-  }
-
-  static Real widen(const Raw& raw) {
-    Real value;
-    for (int32_t i = 0; i < kVectors; ++i) value.parts[i] = Format::widen(raw.parts[i]);
-    return value;
-  }
-
-  void put(Element* row, const Real& value) const {
-    Raw raw;
-    for (int32_t i = 0; i < kVectors; ++i) raw.parts[i] = Format::narrow(value.parts[i]);
-    write(row, raw);
-  }
+  [[nodiscard]] Real load(const float* row) const { return {read<Vector>(row)}; }
+  void store(float* row, const Real& value) const { write(row, value.parts[0]); }
+  void add(float* row, const Real& value) const { write(row, read<Vector>(row) + value.parts[0]); }
 
   static Vector sigmoid(Vector z) {
     constexpr float kLargest = 100;  // beyond it the result would be denormal, which is slow
@@ -56,30 +41,29 @@ struct Lanes {
     return exponent > kLargest ? Vector{} : 1.0F / (1.0F + cpu::exp2(exponent));
   }
 
-  template <class Group, class Number>
-  [[nodiscard]] Group read(const Number* row) const {
-    Group group;
-    if (count == kChannels) {
-      for (int32_t i = 0; i < kVectors; ++i) {
-        std::memcpy(&group.parts[i], row + first + i * kLanes, sizeof(group.parts[i]));
-      }
-      return group;
+  // Both prefetch for the next workers, as the processor does not foresee steps of a whole row.
+  template <class Numbers, class Number>
+  [[nodiscard]] Numbers read(const Number* row) const {
+    __builtin_prefetch(row + first + kAhead);
+    Numbers numbers{};
+    if (count == kLanes) [[likely]] {
+      std::memcpy(&numbers, row + first, sizeof(numbers));
+      return numbers;
     }
-    Group padded{};
+    Numbers padded{};  // apart, or `numbers` too would go by way of the stack
     std::memcpy(&padded, row + first, count * sizeof(Number));
     return padded;
   }
 
-  template <class Group, class Number>
-  void write(Number* row, const Group& group) const {
-    if (count == kChannels) {
-      for (int32_t i = 0; i < kVectors; ++i) {
-        std::memcpy(row + first + i * kLanes, &group.parts[i], sizeof(group.parts[i]));
-      }
+  template <class Numbers, class Number>
+  void write(Number* row, Numbers numbers) const {
+    __builtin_prefetch(row + first + kAhead);
+    if (count == kLanes) [[likely]] {
+      std::memcpy(row + first, &numbers, sizeof(numbers));
       return;
     }
-    const Group copy = group;  // so that `group` itself can stay in registers
-    std::memcpy(row + first, &copy, count * sizeof(Number));
+    const Numbers padded = numbers;
+    std::memcpy(row + first, &padded, count * sizeof(Number));
   }
 };
 
@@ -88,11 +72,9 @@ template <class Work>
 void for_each_worker(const Job& job, const Work& work) {
   const auto in_format = [&]<class Format>(Format) {
     for (int32_t first = job.first_channel;
-         first < job.inputs.channels && first < job.first_channel + kJobChannels;
-         first += kChannels) {
+         first < job.inputs.channels && first < job.first_channel + kJobChannels; first += kLanes) {
       const int32_t rest = job.inputs.channels - first;
-      work(Rows<Lanes<Format>>{
-          {first, rest < kChannels ? rest : kChannels}, job.inputs, job.tables});
+      work(Rows<Lanes<Format>>{{first, rest < kLanes ? rest : kLanes}, job.inputs, job.tables});
     }
   };
   if (job.inputs.dtype == DType::kBFloat16) return in_format(cpu::BFloat16{});
