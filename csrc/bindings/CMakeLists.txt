@@ -2,6 +2,7 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tr
   attention.cpp
   convolution.cpp
   core.cpp
+  delta_rule.cpp
   forest.cpp
   head.cpp
   pieces.cpp
@@ -10,7 +11,7 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tr
   stretches.cpp
 )
 target_link_libraries(_core PRIVATE treefold_attention_cpu treefold_forest treefold_head_cpu
-  treefold_convolution treefold_recurrence)
+  treefold_convolution treefold_delta_rule_cpu treefold_recurrence)
 install(TARGETS _core LIBRARY DESTINATION treefold)
 
 add_subdirectory(tune)

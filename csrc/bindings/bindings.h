@@ -12,6 +12,8 @@ void bind_stretches(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
 void bind_head(nanobind::module_& module);
 void bind_convolution(nanobind::module_& module);
+void bind_delta_rule(nanobind::module_& module);
 void bind_gpu_head(nanobind::module_& module);
+void bind_gpu_convolution(nanobind::module_& module);
 
 }  // namespace treefold

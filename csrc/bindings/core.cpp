@@ -13,4 +13,5 @@ NB_MODULE(_core, module) {
   treefold::bind_attention(module);
   treefold::bind_head(module);
   treefold::bind_convolution(module);
+  treefold::bind_delta_rule(module);
 }

@@ -7,7 +7,7 @@
 //     void (*add)(float* to, const float* from, int32_t count);
 //     static const Loops kBaseline, kAvx2, kAvx512;
 //   };
-//   const Loops Loops::TREEFOLD_INSTRUCTION_SET = {.add = add};      // loops.cpp
+//   const Loops Loops::TREEFOLD_INSTRUCTION_SET = {.add = cpu::add};  // loops.cpp
 //   compiled_for<Loops>(set).add(...);                               // kernel.cpp
 //
 // Such a file calls no inline function that another file also compiles: the linker would keep one

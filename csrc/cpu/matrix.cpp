@@ -16,9 +16,9 @@ Matrix Buffer::matrix(int32_t rows, int32_t columns, int64_t index) {
   return {data, rows, columns, lines_per_row_ * kMaxLanes};
 }
 
-Rows rows_of(const Tensor& tensor, DType dtype, int32_t row, int32_t head) {
+Rows rows_of(const Tensor& tensor, DType dtype, int32_t row, int32_t head, int32_t column) {
   const int64_t element_bytes = dtype == DType::kFloat32 ? 4 : 2;
-  const int64_t offset = row * tensor.token_stride + head * tensor.head_stride;
+  const int64_t offset = row * tensor.token_stride + head * tensor.head_stride + column;
   return {static_cast<std::byte*>(tensor.data) + offset * element_bytes, tensor.token_stride,
           dtype};
 }

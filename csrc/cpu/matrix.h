@@ -61,8 +61,8 @@ class Buffer {
   std::vector<Line> lines_;
 };
 
-// One head's rows of a tensor, from `row` on.
-Rows rows_of(const Tensor& tensor, DType dtype, int32_t row, int32_t head);
+// One head's rows of a tensor, from `row` and `column` on.
+Rows rows_of(const Tensor& tensor, DType dtype, int32_t row, int32_t head, int32_t column = 0);
 
 void fill(const Matrix& matrix, float value);
 void copy(const Matrix& to, const Matrix& from);

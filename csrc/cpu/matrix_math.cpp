@@ -136,8 +136,8 @@ void multiply(const Matrix& c, const Matrix& a, const Matrix& b, float scale) {
 const MatrixMath MatrixMath::TREEFOLD_INSTRUCTION_SET = {
     .load = load_rows,
     .store = store_rows,
-    .multiply = multiply,
-    .multiply_add = multiply_add,
+    .multiply = cpu::multiply,
+    .multiply_add = cpu::multiply_add,
 };
 
 }  // namespace treefold::cpu

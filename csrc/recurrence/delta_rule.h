@@ -27,6 +27,7 @@ struct DeltaRule {
   // entries, and either pass writes the rest.
   float* forks;
   void* saved;  // what the forward pass leaves for the backward pass; each back end knows its own
+  Tensor out;   // only the forward pass has it
 };
 
 inline constexpr float kNormEpsilon = 1e-6F;

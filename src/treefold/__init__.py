@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from treefold.attention import attention
     from treefold.forest import Forest, Packed, pack, split
     from treefold.models import Scores, backward, score
+    from treefold.recurrence import convolve, delta_rule
 
 __version__ = "0.1.0"
 
@@ -19,6 +20,8 @@ __all__ = [
     "Scores",
     "attention",
     "backward",
+    "convolve",
+    "delta_rule",
     "dualkv",
     "pack",
     "score",
@@ -31,6 +34,8 @@ _HOMES = {
     "Scores": "models",
     "attention": "attention",
     "backward": "models",
+    "convolve": "recurrence",
+    "delta_rule": "recurrence",
     "pack": "forest",
     "score": "models",
     "split": "forest",

@@ -166,3 +166,34 @@ class CpuConvolution:
         instruction_set: InstructionSet,
         threads: int,
     ) -> None: ...
+
+class DeltaRule:
+    def __init__(
+        self,
+        dtype: DType,
+        heads: tuple[int, int, int, int],
+        scale: float,
+        normalize: bool,
+        correct: bool,
+        tensors: tuple[_View, _View, _View, _View],
+        g: int,
+        beta: int,
+        forks: int,
+        saved: int,
+    ) -> None: ...
+
+class DeltaGradients:
+    def __init__(
+        self, tensors: tuple[_View, _View, _View, _View], g: int, beta: int, forks: int
+    ) -> None: ...
+
+def delta_forward(
+    stretches: Stretches, rule: DeltaRule, instruction_set: InstructionSet, threads: int
+) -> None: ...
+def delta_backward(
+    stretches: Stretches,
+    rule: DeltaRule,
+    gradients: DeltaGradients,
+    instruction_set: InstructionSet,
+    threads: int,
+) -> None: ...

@@ -6,7 +6,6 @@
 #include <limits>
 #include <vector>
 
-#include "attention/cpu/instruction_set.h"
 #include "attention/cpu/kernel.h"
 #include "oracle.h"
 #include "samples.h"
@@ -122,7 +121,7 @@ void check(const Sample& sample, Heads heads) {
   worked_out.work_out();
   for (const cpu::InstructionSet set : cpu::instruction_sets()) {
     Problem problem = worked_out;
-    problem.run({cpu::tile_math(set), 3});
+    problem.run({set, 3});
     for (const Array* result :
          {&problem.out, &problem.lse, &problem.dq, &problem.dk, &problem.dv}) {
       for (size_t i = 0; i < result->values.size(); ++i) {

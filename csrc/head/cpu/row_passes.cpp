@@ -135,6 +135,7 @@ void backward(const Chunk& chunk, int64_t row, const head::Gradients& gradients)
 
 }  // namespace
 
-const RowPasses RowPasses::TREEFOLD_INSTRUCTION_SET = {.forward = forward, .backward = backward};
+const RowPasses RowPasses::TREEFOLD_INSTRUCTION_SET = {.forward = cpu::forward,
+                                                       .backward = cpu::backward};
 
 }  // namespace treefold::cpu

@@ -1,0 +1,2 @@
+add_library(treefold_delta_rule_cpu STATIC chunk.cpp kernel.cpp)
+target_link_libraries(treefold_delta_rule_cpu PUBLIC treefold_cpu treefold_recurrence)
