@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
 from convolution_reference import Runs
 
-from treefold.recurrence import _delta_ops
+from treefold.recurrence import _delta_ops, _plans
 
 # Of the output and of each gradient: the error's norm over the norm of the exact result.
 BOUNDS = {torch.float32: 1e-5, torch.bfloat16: 8e-3, torch.float16: 1e-3}
@@ -90,6 +91,30 @@ class Batch(Runs):
                 if not (error := relative_error(result, expected[name])) <= bound:
                     too_large[f"{name} in {dtype}"] = f"{error:.2e}"
         assert not too_large, str(too_large)
+
+
+def in_pieces(batch, cuts, q, k, v, g, beta, correct):
+    """Each piece is some runs, with all runs before them as its context."""
+    begins = [0, *accumulate(length for _, length in batch.runs)]
+    pieces = list(pairwise([0, *cuts, len(batch.runs)]))
+    tables = [Batch(batch.runs[:last], "cpu").table(begins[first]) for first, last in pieces]
+    wanted = {token for table in tables for token in _plans.entries(table)}
+    wanted |= set(range(5, batch.tokens, 90))  # these cut runs, and nothing reads their states
+    states, outs = {}, []
+    for (first, last), table in zip(pieces, tables, strict=True):
+        begin, end = begins[first], begins[last]
+        entering = [states[token] for token in _plans.entries(table)]
+        exits = sorted(token for token in wanted if begin <= token < end)
+        out, leaving, _ = _delta_ops.run(
+            *(x[begin:end] for x in (q, k, v, g, beta)),
+            torch.stack(entering) if entering else None,
+            table,
+            torch.tensor(exits, dtype=torch.int32) - begin,
+            *(None, False, correct),
+        )
+        states |= zip(exits, leaving, strict=True)
+        outs.append(out)
+    return torch.cat(outs)
 
 
 def relative_error(result, exact):

@@ -2,15 +2,14 @@
 
 import random
 from functools import partial
-from itertools import accumulate, pairwise
 
 import pytest
 import torch
 from convolution_reference import assert_same_bits, on_each_device, random_runs, star
-from delta_reference import BOUNDS, Batch, differentiate, relative_error
+from delta_reference import BOUNDS, Batch, differentiate, in_pieces, relative_error
 
 import treefold
-from treefold.recurrence import _delta_ops, _plans
+from treefold.recurrence import _delta_ops
 
 pytestmark = on_each_device
 
@@ -100,30 +99,6 @@ def test_random_calls(device, seed):
     heads = key_heads, key_heads * rng.randint(1, 3)
     inputs = batch.inputs(heads, (rng.randint(4, 80), rng.randint(1, 80)), normalize)
     batch.check(inputs, scale=rng.uniform(0.1, 2), normalize=normalize, correct=seed % 4 != 0)
-
-
-def in_pieces(batch, cuts, q, k, v, g, beta, correct):
-    """Each piece is some runs, with all runs before them as its context."""
-    begins = [0, *accumulate(length for _, length in batch.runs)]
-    pieces = list(pairwise([0, *cuts, len(batch.runs)]))
-    tables = [Batch(batch.runs[:last], "cpu").table(begins[first]) for first, last in pieces]
-    wanted = {token for table in tables for token in _plans.entries(table)}
-    wanted |= set(range(5, batch.tokens, 90))  # these cut runs, and nothing reads their states
-    states, outs = {}, []
-    for (first, last), table in zip(pieces, tables, strict=True):
-        begin, end = begins[first], begins[last]
-        entering = [states[token] for token in _plans.entries(table)]
-        exits = sorted(token for token in wanted if begin <= token < end)
-        out, leaving, _ = _delta_ops.run(
-            *(x[begin:end] for x in (q, k, v, g, beta)),
-            torch.stack(entering) if entering else None,
-            table,
-            torch.tensor(exits, dtype=torch.int32) - begin,
-            *(None, False, correct),
-        )
-        states |= zip(exits, leaving, strict=True)
-        outs.append(out)
-    return torch.cat(outs)
 
 
 @with_and_without_correction
