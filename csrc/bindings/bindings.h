@@ -11,9 +11,10 @@ void bind_split(nanobind::module_& module);
 void bind_stretches(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
 void bind_head(nanobind::module_& module);
-void bind_convolution(nanobind::module_& module);
+void bind_convolution(const nanobind::module_& module);
 void bind_delta_rule(nanobind::module_& module);
 void bind_gpu_head(nanobind::module_& module);
-void bind_gpu_convolution(nanobind::module_& module);
+void bind_gpu_delta_rule(nanobind::module_& module);
+void bind_gpu_convolution(const nanobind::module_& module);
 
 }  // namespace treefold

@@ -42,6 +42,7 @@ NB_MODULE(_cuda, module) {
   bind_tables<MaskTables>(module, "MaskTables")
       .def(nb::init<const Forest&, int32_t>(), "forest"_a, "window"_a);
   bind_tables<Pass>(module, "Pass").def_prop_ro("scratch_bytes", &Pass::scratch_bytes);
+  bind_gpu_delta_rule(module);
   bind_gpu_convolution(module);
 
   nb::class_<ForwardPass, Pass>(module, "ForwardPass")

@@ -11,17 +11,18 @@ target_link_libraries(_cuda PRIVATE treefold_forest treefold_recurrence CUDA::cu
 set_target_properties(_cuda PROPERTIES CUDA_ARCHITECTURES OFF)
 install(TARGETS _cuda LIBRARY DESTINATION treefold)
 
-# treefold_add_kernels(TARGET FAMILY SOURCE [DEFINITION...]), where FAMILY is sm80 or sm90.
+# treefold_add_kernels(TARGET FAMILY SOURCE [MAY_SPILL] [DEFINITION...]), where FAMILY is sm80 or sm90.
 function(treefold_add_kernels target family source)
+  cmake_parse_arguments(arg MAY_SPILL "" "" ${ARGN})
   add_library(${target} OBJECT ${source})
   set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden
                         CUDA_ARCHITECTURES "${TREEFOLD_SM80_ARCHITECTURES}")
-  target_compile_definitions(${target} PRIVATE ${ARGN})
+  target_compile_definitions(${target} PRIVATE ${arg_UNPARSED_ARGUMENTS})
   target_compile_options(${target} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
   if(family STREQUAL "sm90")
     set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES 90a-real)
     if(TREEFOLD_CHECK_KERNELS)
-      target_compile_options(${target} PRIVATE -Xptxas=--warn-on-spills)
+      target_compile_options(${target} PRIVATE $<$<NOT:$<BOOL:${arg_MAY_SPILL}>>:-Xptxas=--warn-on-spills>)
       set_target_properties(${target} PROPERTIES CUDA_COMPILER_LAUNCHER
                             "sh;${PROJECT_SOURCE_DIR}/cmake/check_ptxas.sh")
     endif()

@@ -1,2 +1,2 @@
-add_library(treefold_recurrence STATIC stretches.cpp)
+add_library(treefold_recurrence STATIC gpu/plan.cpp stretches.cpp)
 target_link_libraries(treefold_recurrence PUBLIC treefold_forest)

@@ -5,6 +5,8 @@ from treefold._core import (
     ConvolutionGradients,
     ConvolutionInputs,
     ConvolutionResults,
+    DeltaGradients,
+    DeltaRule,
     Forest,
     Gradients,
     HeadChunk,
@@ -60,4 +62,18 @@ class ConvolutionPass(Pass):
         tables: int,
         scratch: int,
         stream: int,
+    ) -> None: ...
+
+# `device` holds the addresses of the pass's tables, scratch and the stream.
+class DeltaPass(Pass):
+    def __init__(
+        self, family: Family, stretches: Stretches, like: DeltaRule, backward: bool
+    ) -> None: ...
+    def forward(self, rule: DeltaRule, device: tuple[int, int, int]) -> None: ...
+    def backward(
+        self,
+        rule: DeltaRule,
+        gradients: DeltaGradients,
+        deterministic: bool,
+        device: tuple[int, int, int],
     ) -> None: ...

@@ -102,7 +102,7 @@ struct Backward {
       if (elected()) {
         start_adding(dq_piece(arguments, index, first), shared.dq[first],
                      pieces * sizeof(shared.dq[0]));
-        wait_additions_read<0>();
+        wait_stores_read<0>();
       }
       ring.release(slot);
     }

@@ -57,4 +57,28 @@ TREEFOLD_DEVICE void multiply_blocks(Fragment<kColumns>& sums, int column, const
 
 #undef TREEFOLD_MMA
 
+// d += a b for a 16x8 block over 8 terms, nearly as exact as float32: each value is split into two
+// of tf32's, and the sum is rounded outside the tensor cores, which would truncate it.
+TREEFOLD_DEVICE void add_split_product(float* d, const float (&a)[4], const float (&b)[2]) {
+  const auto part = [](float value, bool low) {
+    const auto rounded = [](float x) {
+      uint32_t bits;
+      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+      return bits;
+    };
+    return rounded(low ? value - __uint_as_float(rounded(value)) : value);
+  };
+  float sums[4] = {};
+#pragma unroll
+  for (int pass = 0; pass < 3; ++pass) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
+        " {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(part(a[0], pass == 0)), "r"(part(a[1], pass == 0)), "r"(part(a[2], pass == 0)),
+          "r"(part(a[3], pass == 0)), "r"(part(b[0], pass == 1)), "r"(part(b[1], pass == 1)));
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) d[i] += sums[i];
+}
+
 }  // namespace treefold::sm80

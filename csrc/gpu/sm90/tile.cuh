@@ -9,6 +9,21 @@ namespace treefold::sm90 {
 inline constexpr int kSharedBytes = 227 * 1024;
 inline constexpr int kPanelRowBytes = 128;
 
+// Four 8x8 matrices of 16 bits. Lanes 0 to 7 give the addresses of the first one's rows, and so on.
+template <bool kTransposed>
+TREEFOLD_DEVICE void write_matrices(uint32_t row, const uint32_t* r) {
+  if constexpr (kTransposed) {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+        "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+        : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                 "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+                 : "memory");
+  }
+}
+
 // kRows by kColumns of 16 bits. Within a panel, 16-byte chunk c of row r lies at c ^ (r % 8).
 template <int kRows, int kColumns>
 struct alignas(1024) Tile {
@@ -39,11 +54,7 @@ struct alignas(1024) Tile {
                            (chunk ^ (lane() % 8)) * 16;
 #pragma unroll
     for (int step = 0; step < kRows / 16; ++step) {
-      const uint32_t* pairs = &rows.pairs[4 * step];
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       first + step * 16 * kPanelRowBytes),
-                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                   : "memory");
+      write_matrices<true>(first + step * 16 * kPanelRowBytes, &rows.pairs[4 * step]);
     }
   }
 };
@@ -68,9 +79,9 @@ TREEFOLD_DEVICE void start_adding(float* global, const void* shared, uint32_t by
       : "memory");
 }
 
-// Until all but the last kPending additions have left shared memory.
+// Until all but the last kPending stores or additions have left shared memory.
 template <int kPending>
-TREEFOLD_DEVICE void wait_additions_read() {
+TREEFOLD_DEVICE void wait_stores_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 

@@ -1,0 +1,33 @@
+"""The delta rule's back end on a GPU. PyTorch owns all memory, and nothing here waits."""
+
+from typing import Any
+
+import torch
+
+from treefold._cuda import DeltaPass
+from treefold._operators import cuda
+from treefold.recurrence._delta_call import Call, Gradients
+
+
+def forward(call: Call) -> None:
+    _run(call, backward=False)
+
+
+def backward(call: Call, gradients: Gradients) -> None:
+    _run(call, gradients.native(), call.deterministic, backward=True)
+
+
+def _run(call: Call, *arguments: Any, backward: bool) -> None:
+    q, rule = call.q, call.native()
+    family = cuda.family(q.device, q.dtype)
+    with torch.cuda.device(q.device):
+        stream = torch.cuda.current_stream()
+        plan = cuda.uploaded(
+            call.plans,
+            (DeltaPass, family, q.dtype, q.shape[1:], call.v.shape[1:], backward),
+            stream,
+            lambda: DeltaPass(family, call.stretches, rule, backward),
+        )
+        scratch = q.new_empty(plan.native.scratch_bytes, dtype=torch.uint8)
+        run = plan.native.backward if backward else plan.native.forward
+        run(rule, *arguments, (plan.address(stream), scratch.data_ptr(), stream.cuda_stream))
