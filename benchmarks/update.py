@@ -1,16 +1,22 @@
-"""Time one policy update (log-probs, loss, backward) of a Qwen3-shaped model on one GPU.
+"""Time one policy update (log-probs, loss, backward) of a Qwen-shaped model on one GPU.
 
     python benchmarks/update.py [WORKLOAD] [--only replicated,treefold] [--keep-attention] ...
 
 Random bf16 weights, activation checkpointing on, no optimizer step. Utilisation counts the
 FLOPs of the packed batch alone, without recomputation and with active experts only, against the
 H100's 989 TFLOP/s. `--tiny` tries the same code on a CPU, where its figures mean nothing.
+
+With Qwen3.5, the packed peers skip its convolutions and delta rules, so their times are a floor and
+their results are wrong. `replicated` is slow there unless flash-linear-attention is installed.
 """
 
 import argparse
+import contextlib
 import functools
+import inspect
 import statistics
 import time
+from unittest import mock
 
 import peers
 import torch
@@ -31,9 +37,15 @@ MODELS = {
         **{"num_key_value_heads": 4, "moe_intermediate_size": 768},
         **{"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
     },
+    "qwen3.5-9b": {
+        **{"model_type": "qwen3_5_text", "num_hidden_layers": 32, "hidden_size": 4096},
+        **{"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256},
+        **{"vocab_size": 248320, "intermediate_size": 12288},
+    },
 }
 TINY = {
-    **{"vocab_size": 512, "num_hidden_layers": 2, "hidden_size": 64, "head_dim": 8},
+    **{"vocab_size": 512, "num_hidden_layers": 4, "hidden_size": 64, "head_dim": 8},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8},
     **{"intermediate_size": 96, "moe_intermediate_size": 16},
 }
 PEAK_FLOPS = 989e12
@@ -60,6 +72,8 @@ def fuse(model, args):
 
         if model.config.model_type == "qwen3":
             liger.apply_liger_kernel_to_qwen3(model=model)
+        elif model.config.model_type == "qwen3_5_text":
+            liger.apply_liger_kernel_to_qwen3_5(model=model)
         else:  # Liger's experts tune themselves on the first batch, which differs between rows
             liger.apply_liger_kernel_to_qwen3_moe(model=model, swiglu=False)
     torch._dynamo.config.recompile_limit = 64
@@ -69,6 +83,20 @@ def fuse(model, args):
             layer.forward = torch.compile(layer.forward, dynamic=False)
         if args.compile_checkpoints:
             layers[number] = torch.compile(layer, dynamic=False)
+
+
+def attention_layers(model):
+    return [layer.self_attn for layer in model.model.layers if hasattr(layer, "self_attn")]
+
+
+def without_recurrences(model):
+    if model.config.model_type != "qwen3_5_text":
+        return contextlib.nullcontext()
+    return mock.patch.multiple(
+        inspect.getmodule(model),
+        causal_conv1d_fn=torch.compiler.disable(lambda x, *_, **__: x),
+        torch_chunk_gated_delta_rule=torch.compiler.disable(lambda q, k, v, **_: (v, None)),
+    )
 
 
 def needed_flops(model, workload):
@@ -81,7 +109,7 @@ def needed_flops(model, workload):
     return (
         6 * (prompt + n * response) * active
         + 6 * n * response * model.lm_head.weight.numel()
-        + 12 * workload.visible_pairs() * width * config.num_hidden_layers
+        + 12 * workload.visible_pairs() * width * len(attention_layers(model))
     )
 
 
@@ -117,9 +145,10 @@ def packed_with(peer, model, workload, ids, paths, prompt):
     model.set_attn_implementation("peer")
 
     def logprobs():
-        hidden = model.model(input_ids=ids[None], position_ids=positions[None])[0][0]
-        sources, targets = paths[:, prompt - 1 : -1].flatten(), paths[:, prompt:].flatten()
-        yield head(model, hidden[sources], ids[targets])
+        with without_recurrences(model):  # until the backward pass has recomputed the layers
+            hidden = model.model(input_ids=ids[None], position_ids=positions[None])[0][0]
+            sources, targets = paths[:, prompt - 1 : -1].flatten(), paths[:, prompt:].flatten()
+            yield head(model, hidden[sources], ids[targets])
 
     return logprobs
 
@@ -175,7 +204,7 @@ def parse_arguments():
     stars = [name for name, workload in WORKLOADS.items() if workload.as_star()]
     add("workload", nargs="?", default="n16-p8k", choices=stars)
     add("--model", default="qwen3-8b", choices=MODELS)
-    add("--layers", type=int, help="by default 36, or 12 with experts")
+    add("--layers", type=int, help="by default all, or 12 with experts")
     add("--only", type=lambda names: names.split(","), help=f"some of {','.join(ROWS)}")
     add("--runs", type=int, default=3)
     add("--keep-attention", action="store_true", help="add the row treefold-keep")
@@ -206,7 +235,7 @@ def main():
     workload = WORKLOADS[args.workload] if on_gpu else star(4, 24, 8)
     model = build_model(args, device)
     flops = needed_flops(model, workload)
-    watched = model.model.layers[0].self_attn.k_proj.weight
+    watched = attention_layers(model)[0].k_proj.weight
     fuse(model, args)
     n, prompt, response = workload.as_star()
     ids = workload.token_ids(model.config.vocab_size).to(device)

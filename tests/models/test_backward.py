@@ -187,7 +187,9 @@ def test_prefix_gradients_are_summed_in_float32():
     """In bf16, a sum of like terms stops growing at about 256 of them."""
     tokens, slot = treefold.pack([[1, 2, 3, 4]]), ("attention", 0, 0)
     above = Ledger(Piece(tokens, torch.zeros(0), held=True), None)
-    below = Ledger(Piece(tokens, torch.zeros(0), 1, torch.arange(4)), above)
+    below = Ledger(
+        Piece(tokens, torch.zeros(0), 1, torch.arange(4), entries=(torch.zeros(0),)), above
+    )
     above.leaving[slot] = [torch.ones(4, 1, 8, dtype=torch.bfloat16)]
     for _ in range(1001):
         below.hand_back(slot, [torch.ones(4, 1, 8)])
@@ -231,7 +233,7 @@ def test_shares_of_the_balancing_loss_add_up_to_the_batchs(family, settings, max
     assert_same_gradients(ours, theirs)
 
 
-@pytest.mark.parametrize("family", ["bloom", "lfm2"])
+@pytest.mark.parametrize("family", ["bloom", "jamba"])
 def test_model_that_cannot_be_folded_runs_in_micro_batches(family):
     model, (ids, mask) = build(family), pad([*rollouts(), []], "left")
     with pytest.raises(ValueError, match="cannot be folded"):

@@ -56,7 +56,7 @@ def whole(model):
 
 
 def assert_averaged(model, *pairs):
-    reference = build("qwen3")
+    reference = build(model.config.model_type)
     batches = [batch for pair in pairs for batch in pair]
     loss = sum(Loss(ids.shape).of(*row_by_row(reference, ids, mask)) for ids, mask in batches)
     assert_same_gradients(whole(model), gradients(reference, loss / 2))
@@ -120,6 +120,14 @@ def check_fsdp(reentrant, head_apart):
             assert_matches(build("qwen3"), scores, *batch)
 
 
+def check_hybrid(wrap, family):
+    model = training(False, family)
+    wrapper = wrap(model)
+    for pair in PAIRS[::2]:
+        update(wrapper, pair)
+        assert_averaged(model, pair)
+
+
 def check_balancing_loss(wrap):
     model, reference = (training(False, "qwen3_moe", output_router_logits=True) for _ in range(2))
     wrapper, pair = wrap(model), (SMALL, NESTED)
@@ -151,6 +159,8 @@ def run_rank(rank, store):
     check_fsdp(reentrant=True, head_apart=False)
     for wrap in (DistributedDataParallel, shard):
         check_balancing_loss(wrap)
+    check_hybrid(shard, "qwen3_5_text")
+    check_hybrid(DistributedDataParallel, "nemotron_h")
     check_refusals()
     dist.destroy_process_group()
 

@@ -12,9 +12,9 @@ import treefold
 CAUSES = {
     "bloom": "attention interface",
     "falcon": "attention interface",
-    "lfm2": "conv",
+    "jamba": "mixes tokens",
     "llama4_text": "chunked",
-    "qwen3_5_text": "linear_attention",
+    "minimax": "mixes tokens",
     "roberta": "differ from its unfolded",  # its positions start at 2
 }
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -113,7 +113,7 @@ def test_bidirectional_model_is_caught():
 
 
 def test_unfolded_rows_share_a_call_unless_padding_would_change_them():
-    model, (ids, mask) = build("lfm2"), pad(rollouts())
+    model, (ids, mask) = build("bloom"), pad(rollouts())
     embedded = record_calls(model.get_input_embeddings())
     with pytest.warns(UserWarning, match="unfolded"):
         treefold.score(model, ids, mask)

@@ -29,7 +29,9 @@ def check(family, device, patches, **settings):
     treefold.score(model, ids, mask)  # a verdict from before the patches must do no harm
     model.gradient_checkpointing_enable()
     with mock.patch.dict(vars(sys.modules[type(model).__module__])):  # Liger writes to it
-        getattr(liger, f"apply_liger_kernel_to_{family}")(model=model, **patches)
+        getattr(liger, f"apply_liger_kernel_to_{family.removesuffix('_text')}")(
+            model=model, **patches
+        )
         assert "liger" in model.forward.__module__
         for keep in (False, True):
             options = {"entropy": True, "strict": True, "keep_attention": keep}
@@ -43,6 +45,10 @@ def check(family, device, patches, **settings):
 @pytest.mark.parametrize("family", ["qwen3", "qwen2", "llama", "mistral", "qwen3_moe"])
 def test_replaced_forward(family):
     check(family, "cpu", ONLY_THE_FORWARD)
+
+
+def test_replaced_forward_of_a_hybrid():
+    check("qwen3_5_text", "cpu", ONLY_THE_FORWARD)
 
 
 def test_replaced_forward_keeps_the_cap():

@@ -90,6 +90,8 @@ def run_rank(rank, store):
     check_updates(DistributedDataParallel, "qwen3", num_attention_heads=6, num_key_value_heads=3)
     check_updates(DistributedDataParallel, "gpt_oss")  # sinks, a window and experts
     check_updates(shard, "deepseek_v3", v_head_dim=4)  # values narrower than keys
+    check_updates(shard, "qwen3_5_text", linear_num_key_heads=1)  # fewer than ranks
+    check_updates(DistributedDataParallel, "falcon_h1", reentrant=True, num_hidden_layers=1)
     check_each_runs_half()
     check_refusals()
     dist.destroy_process_group()

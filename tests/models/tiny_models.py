@@ -50,26 +50,66 @@ EXACT = {
     # Its window reaches attention only through the mask.
     "phimoe": _LLAMA | _EXPERTS | {"sliding_window": 5},
 }
+_DELTA_NET = _LLAMA | {
+    **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 16},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 12},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+}
+_SHARED_EXPERT = _QWEN_EXPERTS | {"shared_expert_intermediate_size": 16}
+_MAMBA2 = _LLAMA | {
+    **{"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 12, "mamba_n_groups": 2},
+    "mamba_chunk_size": 16,
+}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT,
+    "qwen3_next": _DELTA_NET | _SHARED_EXPERT,
+    "nemotron_h": _LLAMA
+    | {"hybrid_override_pattern": "M*-", "num_hidden_layers": 3, "chunk_size": 16}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 12, "n_groups": 2}
+    | {"time_step_min": 0.02},
+    "granitemoehybrid": _MAMBA2
+    | _EXPERTS
+    | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 16},
+    "falcon_h1": _MAMBA2 | {"mamba_d_ssm": 64},  # attention and Mamba-2 side by side
+    "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"], "conv_bias": True},
+}
 INEXACT = {
     "bloom": {},
     "falcon": {},
-    "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"]},
     "llama4_text": _LLAMA | _EXPERTS | {"intermediate_size_mlp": 48},
-    "qwen3_5_text": _LLAMA
-    | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
-    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
-    | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    "jamba": _LLAMA | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},  # Mamba-1
+    "minimax": _LLAMA | _EXPERTS | {"layer_types": ["linear_attention", "full_attention"]},
 }
 _OTHERS = {"roberta": {"intermediate_size": 48, "is_decoder": True}}
 
 
 def build(family, dtype=torch.float32, attention=None, **settings):
-    settings = _COMMON | (EXACT | INEXACT | _OTHERS)[family] | settings
+    settings = _COMMON | (EXACT | HYBRIDS | INEXACT | _OTHERS)[family] | settings
     config = transformers.AutoConfig.for_model(family, **settings)
     attention = attention or ("eager" if family == "gemma2" else None)  # sdpa has no cap
     torch.manual_seed(0)
     auto = transformers.AutoModelForCausalLM
-    return auto.from_config(config, dtype=dtype, attn_implementation=attention).eval()
+    return remembering(auto.from_config(config, dtype=dtype, attn_implementation=attention)).eval()
+
+
+def build_with_vision(**settings):
+    """Qwen3.5 in the class of its real checkpoints."""
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    config = transformers.Qwen3_5Config(
+        text_config=_COMMON | _DELTA_NET | settings,
+        vision_config=vision | {"out_hidden_size": 32, "patch_size": 2},
+    )
+    torch.manual_seed(0)
+    return remembering(transformers.Qwen3_5ForConditionalGeneration(config)).eval()
+
+
+def remembering(model):
+    """As initialised, most heads of a recurrence forget within a token or two."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.copy_(torch.linspace(-5, 0, parameter.shape[-1]))
+    return model
 
 
 def rollouts(seed=0, unit=3):

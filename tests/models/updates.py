@@ -27,11 +27,21 @@ def accumulated(model):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def assert_same_update(model, ids, mask, max_tokens, reference=None, strict=True, **options):
+def assert_same_update(
+    model, ids, mask, max_tokens, reference=None, strict=True, keep_attention=False, **options
+):
     loss = Loss(ids.shape)
     model.zero_grad(set_to_none=True)
     total = treefold.backward(
-        model, loss, ids, mask, max_tokens=max_tokens, entropy=True, strict=strict, **options
+        model,
+        loss,
+        ids,
+        mask,
+        max_tokens=max_tokens,
+        entropy=True,
+        strict=strict,
+        keep_attention=keep_attention,
+        **options,
     )
     ours = accumulated(model)
     assert sorted(loss.seen) == list(range(len(ids)))

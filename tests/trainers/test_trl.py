@@ -18,6 +18,7 @@ from trl_runs import (
     fresh_accelerate,
     prompts,
     save_model,
+    save_qwen3_5,
     train,
     weights,
 )
@@ -48,6 +49,13 @@ def test_long_prompts_reach_the_same_weights_with_each_token_computed_once(tmp_p
     assert folded.distinct_tokens() >= 0.9 * (folded.trained + folded.scored)  # with the probe
     savings = [sum(map(len, rows)) / distinct_tokens(rows) for rows in folded.batches]
     assert folded.logged("treefold/saving") == pytest.approx(savings)
+
+
+@pytest.mark.parametrize("vision", [False, True])
+def test_qwen3_5_reaches_the_same_weights_with_each_token_computed_once(tmp_path, vision):
+    model = save_qwen3_5(tmp_path / "model", vision)
+    _, folded = assert_folds_alike(model, tmp_path, beta=0.1, learning_rate=0.03)
+    assert folded.trained == folded.distinct_tokens()
 
 
 def test_with_completions_that_the_model_samples(model, tmp_path):

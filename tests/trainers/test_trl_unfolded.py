@@ -54,10 +54,10 @@ def test_neftune(tmp_path):
     assert_unfolded("neftune_noise_alpha", model, tmp_path, neftune_noise_alpha=5.0)
 
 
-def test_a_model_that_mixes_tokens_outside_attention(tmp_path):
-    layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
-    model = save_model(tmp_path / "model", "lfm2", **layers)
-    assert_unfolded("conv layers", model, tmp_path, beta=0.1)
+def test_a_model_that_has_an_unknown_mixer(tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model = save_model(tmp_path / "model", "minimax", **layers)
+    assert_unfolded("mixes tokens", model, tmp_path, beta=0.1)
 
 
 class TestImages:

@@ -38,14 +38,37 @@ def tokenizer(**extra):
 
 
 def save_model(folder, family="qwen3", **settings):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(_config(family, **settings)).save_pretrained(
+        folder
+    )
+    return str(folder)
+
+
+def save_qwen3_5(folder, vision):
+    """With `vision`, in the class of its real checkpoints."""
+    settings = {
+        **{"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+        **{"linear_key_head_dim": 8, "linear_value_head_dim": 8, "head_dim": 16},
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    }
+    if not vision:
+        return save_model(folder, "qwen3_5_text", **settings)
+    config = transformers.Qwen3_5Config(
+        text_config=_config("qwen3_5_text", **settings),
+        vision_config={"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2},
+    )
+    torch.manual_seed(0)
+    transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained(folder)
+    return str(folder)
+
+
+def _config(family, **settings):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 8}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     words = {"vocab_size": WORDS, "pad_token_id": PAD, "eos_token_id": END, "bos_token_id": None}
     settings = sizes | heads | words | {"initializer_range": 0.2} | settings
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **settings)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return str(folder)
+    return transformers.AutoConfig.for_model(family, **settings)
 
 
 def prompts(count, length):

@@ -18,6 +18,8 @@ from treefold.models._model import Model
 from treefold.models._obstacle import Obstacle
 from treefold.models.mixers import Fold, Inputs, Mixer, Options
 
+_UNKNOWN = "outside attention, in a way that treefold does not know"
+
 # These move or make rows without looking at the value of an index.
 _MOVES = {
     *("__getitem__", "__setitem__", "index_select", "gather", "take_along_dim"),
@@ -36,6 +38,7 @@ class Audit(Fold):
         self.poisoned = poisoned  # [T], bool
         self.obstacles: list[Obstacle] = []
         self.was_reached = False  # by an adapter
+        self.recurs = False
         self.dtype = torch.float32  # in which the last mixer ran
         self.ran: set[str] = set()
         self.first_leak = "it"
@@ -47,7 +50,7 @@ class Audit(Fold):
 
     def check_no_leak(self, x: Tensor) -> None:
         if self._leaks(x):
-            self.obstacles.append(Obstacle(f"{self.first_leak} mixes tokens outside attention"))
+            self.obstacles.append(Obstacle(f"{self.first_leak} mixes tokens {_UNKNOWN}"))
 
     def watch(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         """A forward hook for every module."""
@@ -62,6 +65,7 @@ class Audit(Fold):
 
     def mix(self, mixer: Mixer, layer: nn.Module, inputs: Inputs, options: Options) -> Tensor:
         self.was_reached = True
+        self.recurs |= mixer.recurrent
         tensors, parameters = inputs[: mixer.token_inputs], inputs[mixer.token_inputs :]
         for x in tensors:
             self.check_no_leak(x[None])

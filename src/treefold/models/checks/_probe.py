@@ -17,13 +17,17 @@ from treefold.models._model import Model
 from treefold.models._obstacle import CannotFold, Obstacle
 from treefold.models.checks._audit import Audit, IndexWatch
 from treefold.models.checks._structure import layer_obstacle
+from treefold.models.plan import folded_plan, read_rows
 from treefold.models.readouts import Project, diverted, hidden_states, is_usual_balancing
-from treefold.models.run import call_folded
+from treefold.models.run import Walk, call_folded
 
 # Four branches of one prefix, and a second tree: 23 tokens, a number that no other axis is likely
 # to have. Branches are short, so that most tokens stand at an index that is not their position.
 _PREFIX, _BRANCH, _BRANCHES = 4, 3, 4
 _LENGTH = _PREFIX + _BRANCH
+
+# A recurrence is also tried after a stem that is longer than its kernels' chunks of 64 tokens.
+_STEM = 63
 
 # Folding may move the last hidden states by this many times what rounding the embeddings does.
 _TOLERANCE = 4
@@ -190,15 +194,41 @@ def _compare_folded(
     if audit.obstacles:
         return audit.obstacles[0], ()
 
-    plain, jittered = unfolded.chunk(2)
-    gap, noise = _gap(folded[0, index[1:]], plain), _gap(jittered, plain)
-    if not gap <= _TOLERANCE * max(noise, torch.finfo(audit.dtype).eps):
-        return Obstacle(f"its folded states differ from its unfolded ones by {gap:.1e}"), ()
+    obstacle = _compare_states(folded[0, index[1:]], unfolded, audit.dtype)
+    if obstacle is None and audit.recurs:
+        obstacle = _compare_in_pieces(model, rows[:_BRANCHES], audit.dtype)
+    if obstacle is not None:
+        return obstacle, ()
     # Whole towers only: a single module may well run in training mode and not in the probe.
     towers = [
         f"{name}." for name, module in modules.items() if name and hasattr(module, "post_init")
     ]
     return None, tuple(t for t in towers if not any(name.startswith(t) for name in audit.ran))
+
+
+def _compare_in_pieces(model: Model, forks: Tensor, dtype: torch.dtype) -> Obstacle | None:
+    """One row leaves a held stem early, and the others at its end. Their last tokens count."""
+    stem = forks[0, :_PREFIX].repeat(_STEM)[:_STEM]
+    rows = torch.cat([stem.expand(len(forks), -1), forks], dim=1)
+    rows[0, 2] = forks[1, -1]
+    plan = folded_plan(read_rows(model, rows, None, None, 1.0), _STEM + _LENGTH)
+    with Walk(model, plan) as walk:
+        readings = [walk.forward(p, functools.partial(hidden_states, model)) for p in plan.pieces]
+    folded = torch.cat([reading.values["hidden"][0] for reading in readings])
+    _, unfolded, _ = _run_unfolded(model, rows)
+    assert unfolded is not None
+    index = plan.states.view_as(rows)[:, _STEM:]
+    return _compare_states(folded[index], unfolded[:, _STEM:], dtype, " after a held prefix")
+
+
+def _compare_states(
+    folded: Tensor, unfolded: Tensor, dtype: torch.dtype, where: str = ""
+) -> Obstacle | None:
+    plain, jittered = unfolded.chunk(2)
+    gap, noise = _gap(folded, plain), _gap(jittered, plain)
+    if gap <= _TOLERANCE * max(noise, torch.finfo(dtype).eps):
+        return None
+    return Obstacle(f"its folded states differ from its unfolded ones by {gap:.1e}{where}")
 
 
 def _gap(x: Tensor, reference: Tensor) -> float:

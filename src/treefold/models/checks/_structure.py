@@ -9,8 +9,12 @@ from torch import nn
 from treefold.models._model import Model
 from treefold.models._obstacle import Obstacle
 
-# The last three have no attention: they are feed-forward layers.
-_LAYER_TYPES = {"full_attention", "sliding_attention", "attention", "dense", "mlp", "moe"}
+# Layers of these types may hold mixers that we know. The probe finds out whether they do.
+_LAYER_TYPES = {
+    *("full_attention", "sliding_attention", "attention"),
+    *("linear_attention", "conv", "mamba", "hybrid"),
+    *("dense", "mlp", "moe"),  # feed-forward layers
+}
 _NOISE = re.compile("dropout|pdrop|drop_prob|drop_path|jitter|noise")
 _DROPOUT = nn.modules.dropout._DropoutNd
 

@@ -33,6 +33,7 @@ _IRRELEVANT = {"position_ids", "cache_position", "use_cache", "return_dict", "lo
 
 class _Attention(Mixer):
     name = "attention"
+    recurrent = False
     token_inputs, parameters = 3, 1  # q, k, v; sinks
     options = "float? scale, SymInt? window, float? softcap"
 
@@ -46,7 +47,7 @@ class _Attention(Mixer):
     def forward(
         self, inputs: Inputs, context: Context, options: Options
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        (q, k, v, sinks), entering, table = inputs, context.entering, context.table
+        (q, k, v, sinks), (table, entering, _) = inputs, context
         out, lse = _ops.forward(q, k, v, *entering or (None, None), sinks, table, *options, False)
         return out, lse, [k, v]
 
@@ -58,25 +59,27 @@ class _Attention(Mixer):
         inputs: Inputs,
         context: Context,
         options: Options,
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        (q, k, v, sinks), entering, table = inputs, context.entering, context.table
+    ) -> list[Tensor]:
+        (q, k, v, sinks), (table, entering, _) = inputs, context
         dq, dk, dv, *rest = _ops.backward(
             d_out, *results, q, k, v, *entering or (None, None), sinks, table, *options, False
         )
         for own, total in zip((dk, dv), d_leaving, strict=False):
             own.copy_(total.add_(own))
-        return [dq, dk, dv, *rest[len(entering) :]], rest[: len(entering)]
+        return [dq, dk, dv, *rest[len(entering) :], *rest[: len(entering)]]
 
 
 ATTENTION = _Attention()
 
 
 def attention_overrides(model: Model) -> list[Override]:
-    """Selects treefold's entry in the interface."""
+    """Selects treefold's entry in the interface. Other towers, such as vision, keep their own."""
     _register()
+    whole = model.causal_lm.config
+    towers = {type(getattr(whole, name, None)) for name in whole.sub_configs} - {type(model.config)}
     found = (vars(module).get("config") for module in model.modules)
     configs = {id(config): config for config in found if hasattr(config, _SETTING)}
-    return [(config, _SETTING, _NAME) for config in configs.values()]
+    return [(config, _SETTING, _NAME) for config in configs.values() if type(config) not in towers]
 
 
 class _Mask:

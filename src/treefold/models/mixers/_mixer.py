@@ -23,6 +23,7 @@ class Context(NamedTuple):
 
     table: Tensor  # of its forest, whose first tokens are held by the pieces above
     entering: list[Tensor]  # what those hand on; empty if there are none
+    exits: Tensor | None  # its tokens from which the pieces below fork
 
 
 class Mixer(ABC):
@@ -32,7 +33,8 @@ class Mixer(ABC):
     for one piece and `entering` for the next: a list of tensors with a row for each such token.
     """
 
-    name: str
+    name: str  # of its function in treefold
+    recurrent: bool  # whether only the token at a fork hands something on, or else every token
     token_inputs: int
     parameters: int
     options: str  # as in an operator's schema
@@ -60,8 +62,8 @@ class Mixer(ABC):
         inputs: Inputs,
         context: Context,
         options: Options,
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """The gradients of the inputs that are given, and in float32 those of `entering`."""
+    ) -> list[Tensor]:
+        """The gradients of the inputs that are given, then in float32 those of `entering`."""
 
 
 class Fold:
@@ -72,6 +74,7 @@ class Fold:
     def __init__(self, forest: Forest, replaces: str) -> None:
         self.forest = forest
         self.replaces = replaces  # the model's own implementation of attention
+        self.expects_graph = False  # whether gradients are recorded, and by no known checkpoint
 
     def mix(self, mixer: Mixer, layer: nn.Module, inputs: Inputs, options: Options) -> Tensor:
         device = inputs[0].device

@@ -83,8 +83,8 @@ class SlicedFold(Fold):
         ranks, width = self._group.size(), len(tensors[0])
         if (heads := max(x.shape[1] for x in tensors)) % ranks:
             raise ValueError(
-                f"sequence_group: its {ranks} ranks cannot share the {mixer.name}'s {heads} heads "
-                "evenly"
+                f"sequence_group: its {ranks} ranks cannot share {heads} heads evenly "
+                f"in treefold.{mixer.name}"
             )
         whole: dict[int, Tensor] = {}
         for dtype in dict.fromkeys(x.dtype for x in tensors):

@@ -1,7 +1,7 @@
 """Cuts a batch into pieces, each one call of the model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from treefold import _core
 from treefold.forest import Forest, Packed, pack
 from treefold.head._head import Targets
 from treefold.models.plan._rows import Rows
+from treefold.recurrence._plans import entries
 
 _NO_LIMIT = 2**31 - 1
 
@@ -32,6 +33,8 @@ class Piece:
     depth: int = 0
     path: Tensor = field(default_factory=_nothing)
     held: bool = False  # whether the next piece is below it
+    exits: Tensor = field(default_factory=_nothing)  # its tokens from which pieces below fork
+    entries: tuple[Tensor, ...] = ()  # for each piece above, which of its exits this one forks from
     targets: Targets = field(default_factory=_no_targets)  # all that its hidden states predict
     counts: Tensor = field(default_factory=_nothing)  # for each of those, the rows that it serves
 
@@ -80,7 +83,40 @@ def folded_pieces(rows: Rows, max_tokens: int | None) -> Cut:
         held = number < len(cuts) and cuts[number][0] > depth
         pieces.append(Piece(own, ending, depth, path, held))
         states[tokens] = torch.arange(done, done := done + len(tokens))
-    return pieces, states[packed._index]
+    return _with_forks(pieces), states[packed._index]
+
+
+def _with_forks(pieces: list[Piece]) -> list[Piece]:
+    """Fills in `exits` and `entries`."""
+    exits: list[set[int]] = [set() for _ in pieces]
+    forks: list[dict[int, list[int]]] = []  # for each piece, by the number of each piece above it
+    above: list[tuple[int, Tensor]] = []  # those numbers, each with its part of the context
+    latest: dict[int, int] = {}  # by depth
+    for number, piece in enumerate(pieces):
+        latest[piece.depth] = number
+        forks.append({})
+        if piece.depth == 0:
+            continue
+        assert isinstance(piece.tokens, Packed)
+        above[piece.depth - 1 :] = [(latest[piece.depth - 1], piece.path)]
+        at = torch.tensor(entries(piece.tokens.forest._table), dtype=torch.int64)
+        for owner, path in above:
+            forks[-1][owner] = path[at[(at >= 0) & (at < len(path))]].tolist()
+            exits[owner].update(forks[-1][owner])
+            at = at - len(path)
+
+    ascending = [torch.tensor(sorted(tokens), dtype=torch.int32) for tokens in exits]
+    return [
+        replace(
+            piece,
+            exits=own,
+            entries=tuple(
+                torch.searchsorted(ascending[owner], own.new_tensor(tokens))
+                for owner, tokens in by_owner.items()
+            ),
+        )
+        for piece, own, by_owner in zip(pieces, ascending, forks, strict=True)
+    ]
 
 
 def padded_pieces(rows: Rows, kinds: Sequence[object], max_tokens: int | None) -> Cut:

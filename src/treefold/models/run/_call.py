@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treefold.attention._kept import KeepingLayer, keeping_contexts
 from treefold.models._model import Model
-from treefold.models.mixers import Fold, Override, attention_overrides
+from treefold.models.mixers import Fold, Override, stand_ins
 from treefold.models.run._overrides import overriding
 
 # Where Transformers' layers and torch's CheckpointWrapper keep their checkpoint function.
@@ -25,10 +25,12 @@ class Tokens(Protocol):
 
 def call_folded(model: Model, packed: Tokens, fold: Fold, keep_attention: bool = False) -> Any:
     """The model's outputs for the packed tokens, as one row."""
-    mixers = attention_overrides(model)
-    keep = keep_attention and torch.is_grad_enabled()
+    mixers = stand_ins(model, fold)
+    fold.expects_graph = torch.is_grad_enabled()
+    keep = keep_attention and fold.expects_graph
+    recomputed = [*mixers, (fold, "expects_graph", False)]
     checkpoints = [
-        (module, name, functools.partial(_checkpoint, own, mixers, keep))
+        (module, name, functools.partial(_checkpoint, own, recomputed, keep))
         for module in model.modules
         for name in _CHECKPOINT_FUNCTIONS
         if (own := vars(module).get(name))

@@ -77,11 +77,12 @@ class _Held:
         layer, earlier_calls = rest[2].tolist()
         slot = self._mixer.name, layer, earlier_calls
         d_leaving = ledger.d_leaving.pop(slot, [])
-        gradients, d_entering = self._mixer.backward(
+        gradients = self._mixer.backward(
             d_out, d_leaving, rest[:2], inputs, ledger.context(slot, table), options
         )
-        ledger.hand_back(slot, d_entering)
-        return gradients
+        given = sum(x is not None for x in inputs)
+        ledger.hand_back(slot, gradients[given:])
+        return gradients[:given]
 
     def _trace_forward(self, table: Tensor, piece: Tensor, layer: Tensor, *arguments: Any) -> Any:
         inputs, _ = self._split(arguments)
@@ -114,4 +115,4 @@ def _define(name: str, schema: str, run: Callable[..., Any], trace: Callable[...
     return operator
 
 
-_OPERATORS = {mixer.name: _Held(mixer).operator for mixer in MIXERS}
+_OPERATORS = {name: _Held(mixer).operator for name, mixer in MIXERS.items()}

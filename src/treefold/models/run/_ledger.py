@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from treefold.models.mixers import Context, Mixer
+from treefold.models.mixers import MIXERS, Context, Mixer
 from treefold.models.plan import Piece
 
 _numbers = itertools.count()
@@ -29,10 +29,13 @@ class Ledger:
     """Of one piece. An operator finds it in `ledgers`, by its `number`, while it lives."""
 
     def __init__(self, piece: Piece, parent: "Ledger | None") -> None:
-        self._held = piece.held
-        self._parts: list[_Part] = []
+        self._held, self._exits = piece.held, piece.exits
+        self._paths: list[_Part] = []  # every token of the context
+        self._forks: list[_Part] = []  # those from which this piece forks
         if parent is not None and len(piece.path) > 0:
-            self._parts = [*parent._parts, _part(parent, piece.path)]
+            self._paths = [*parent._paths, _part(parent, piece.path)]
+            above = zip(self._paths, piece.entries, strict=True)
+            self._forks = [_part(path.owner, rows) for path, rows in above if len(rows) > 0]
         self.leaving: dict[Slot, list[Tensor]] = {}
         self.d_leaving: dict[Slot, list[Tensor]] = {}  # float32 sums over the pieces below
         self.forward_is_over = False
@@ -47,15 +50,15 @@ class Ledger:
             return mixer.name, layer, calls
         if calls != 1:
             raise ValueError(
-                f"model: one of its modules runs its {mixer.name} several times in a pass, and "
+                f"model: one of its modules needs {mixer.name} several times in a pass, and "
                 "their recomputations cannot be told apart; turn gradient checkpointing off"
             )
         return mixer.name, layer, 0
 
     def context(self, slot: Slot, table: Tensor) -> Context:
-        given = ([x[part.rows] for x in part.owner.leaving[slot]] for part in self._parts)
+        given = ([x[part.rows] for x in part.owner.leaving[slot]] for part in self._parts(slot))
         entering = [x[0] if len(x) == 1 else torch.cat(x) for x in zip(*given, strict=True)]
-        return Context(table, entering)
+        return Context(table, entering, self._exits if self._held else None)
 
     def hand_on(self, slot: Slot, leaving: list[Tensor]) -> None:
         """Keeps copies, since a compiled graph reuses the memory of its own tensors."""
@@ -65,9 +68,10 @@ class Ledger:
 
     def hand_back(self, slot: Slot, d_entering: list[Tensor]) -> None:
         """Adds the gradients of what entered to the sums of their owners."""
-        lengths = [part.length for part in self._parts]
+        parts = self._parts(slot)
+        lengths = [part.length for part in parts]
         split = (x.split(lengths) for x in d_entering)
-        for (owner, rows, _), *shares in zip(self._parts, *split, strict=True):
+        for (owner, rows, _), *shares in zip(parts, *split, strict=True):
             if slot not in owner.d_leaving:
                 owner.d_leaving[slot] = [
                     torch.zeros_like(x, dtype=torch.float32) for x in owner.leaving[slot]
@@ -77,6 +81,9 @@ class Ledger:
                     total[rows].add_(share)
                 else:
                     total.index_add_(0, rows.to(total.device), share)
+
+    def _parts(self, slot: Slot) -> list[_Part]:
+        return self._forks if MIXERS[slot[0]].recurrent else self._paths
 
 
 ledgers: WeakValueDictionary[int, Ledger] = WeakValueDictionary()

@@ -41,9 +41,9 @@ class Batch:
         """What in these rows, other than their ids, decides the model's results."""
         if any(tu.get(self.data, "multi_modal_inputs", ())):
             return "it has images or other multi_modal_inputs"
-        positions = self.data["position_ids"]
+        positions = self.data["position_ids"].values().cpu()  # Qwen3.5's have four axes
         usual = torch.cat([torch.arange(len(row)) for row in self.sequences])
-        if positions.dim() != 2 or not torch.equal(positions.values().cpu().long(), usual):
+        if positions.shape[-1] != len(usual) or (positions != usual).any():
             return "its position_ids are not 0, 1, 2, ... along each row"
         return None
 
