@@ -12,7 +12,7 @@ using namespace nb::literals;
 
 namespace treefold {
 
-void bind_convolution(nb::module_& module) {
+void bind_convolution(const nb::module_& module) {
   using convolution::CpuKernel;
   using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 

@@ -13,7 +13,7 @@ using namespace nb::literals;
 
 namespace treefold {
 
-void bind_gpu_convolution(nb::module_& module) {
+void bind_gpu_convolution(const nb::module_& module) {
   using convolution::GpuPass;
   using convolution::Inputs;
 

@@ -44,14 +44,14 @@ def test_random_forests(device, seed):
 
 @on_each_device
 def test_packed_sequences_get_what_each_would_alone(device):
-    sequences = torch.tensor([[1, 2, 3, 4, 5], [1, 2, 3, 6, 7], [1, 8, 9, 4, 5]], device=device)
+    sequences = torch.tensor([[1, 2, 3, 4, 5], [1, 2, 3, 6, 7], [1, 8, 9, 4, 5]])
     packed = treefold.pack(sequences).to(device)
     torch.manual_seed(0)
     embed = torch.nn.Embedding(10, 6, device=device, dtype=torch.float64)
     layer = torch.nn.Conv1d(6, 6, 4, groups=6, padding=3, device=device, dtype=torch.float64)
     x = embed(packed.input_ids).float()
     out = treefold.convolve(x, layer.weight[:, 0], packed.forest, bias=layer.bias)
-    expected = layer(embed(sequences).mT).mT[:, :5]
+    expected = layer(embed(sequences.to(device)).mT).mT[:, :5]
     torch.testing.assert_close(torch.stack(packed.unpack(out)), expected.float())
 
 
