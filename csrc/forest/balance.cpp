@@ -14,7 +14,7 @@ constexpr int64_t kFamiliesPerShare = 16;  // smaller ones are joined, which kee
 constexpr double kEven = 1.002;            // slowest over mean, at which trading ends
 constexpr double kWorthCutting = 1.02;     // and below which no family is cut
 constexpr int32_t kPartners = 16;
-constexpr int64_t kEffortPerRow = 1000;  // stretches that trading may look at
+constexpr int64_t kEffortPerRow = 1000;  // ranges that trading may look at
 
 // Between equally slow outcomes, prefers the one that repeats less.
 double price(double slowest, double total) { return slowest + total / 1024; }
@@ -36,15 +36,15 @@ int32_t cheap_cut(const SortedRows& rows, const Clock& clock) {
   return kMaxTokens;
 }
 
-std::vector<Stretch> find_families(const SortedRows& rows, const Clock& clock, int32_t shares) {
+std::vector<RowRange> find_families(const SortedRows& rows, const Clock& clock, int32_t shares) {
   const int32_t cheap = cheap_cut(rows, clock);
   const Work common = Work::of_sequence(rows.common(rows.all()));
   const int64_t wanted = kFamiliesPerShare * shares;
   const double little = clock(rows.work(rows.all()) - common) / static_cast<double>(wanted);
-  std::vector<Stretch> families;
+  std::vector<RowRange> families;
   for (int32_t begin = 0, end = 1; begin < rows.size(); ++end) {
     if (end < rows.size() && rows[end].shared > cheap) continue;
-    const Stretch joined{families.empty() ? 0 : families.back().begin, end};
+    const RowRange joined{families.empty() ? 0 : families.back().begin, end};
     if (begin > 0 && joined.size() * wanted <= rows.size() &&
         clock(rows.work(joined) - common) <= little) {
       families.back() = joined;
@@ -58,12 +58,12 @@ std::vector<Stretch> find_families(const SortedRows& rows, const Clock& clock, i
 
 // Gives the largest family left to the fastest share, or as much of it as that has room for.
 std::vector<Share> deal_largest_first(const SortedRows& rows, const Clock& clock,
-                                      const std::vector<Stretch>& families, int32_t count,
+                                      const std::vector<RowRange>& families, int32_t count,
                                       bool equal_rows) {
   const Work common = Work::of_sequence(rows.common(rows.all()));
-  const auto time = [&](Stretch stretch) { return clock(rows.work(stretch) - common); };
-  std::priority_queue<std::pair<double, Stretch>> left;
-  for (const Stretch family : families) left.emplace(time(family), family);
+  const auto time = [&](RowRange range) { return clock(rows.work(range) - common); };
+  std::priority_queue<std::pair<double, RowRange>> left;
+  for (const RowRange family : families) left.emplace(time(family), family);
 
   using Load = std::pair<double, int32_t>;
   std::priority_queue<Load, std::vector<Load>, std::greater<>> fastest;
@@ -75,12 +75,12 @@ std::vector<Share> deal_largest_first(const SortedRows& rows, const Clock& clock
 
   std::vector<Share> shares(count);
   while (!left.empty()) {
-    const Stretch family = left.top().second;
+    const RowRange family = left.top().second;
     const auto [load, share] = fastest.top();
     left.pop();
     fastest.pop();
-    const Stretch taken{family.begin, family.begin + std::min(family.size(), room[share])};
-    if (const Stretch rest{taken.end, family.end}; rest.size() > 0) left.emplace(time(rest), rest);
+    const RowRange taken{family.begin, family.begin + std::min(family.size(), room[share])};
+    if (const RowRange rest{taken.end, family.end}; rest.size() > 0) left.emplace(time(rest), rest);
     shares[share].push_back(taken);
     room[share] -= taken.size();
     if (room[share] > 0) fastest.emplace(load + time(taken), share);
@@ -111,7 +111,7 @@ std::vector<int32_t> even_ends(const SortedRows& rows, const Clock& clock, int32
 
 // Neighbours stay together: the better start where families are few, or nest in one another.
 std::vector<Share> deal_in_order(const SortedRows& rows, const Clock& clock,
-                                 const std::vector<Stretch>& families, int32_t count,
+                                 const std::vector<RowRange>& families, int32_t count,
                                  bool equal_rows) {
   std::vector<int32_t> ends;
   if (equal_rows) {
@@ -122,7 +122,7 @@ std::vector<Share> deal_in_order(const SortedRows& rows, const Clock& clock,
   }
   std::vector<Share> shares(count);
   size_t share = 0;
-  for (Stretch rest : families) {
+  for (RowRange rest : families) {
     while (rest.size() > 0) {
       shares[share].push_back({rest.begin, std::min(rest.end, ends[share])});
       rest.begin = shares[share].back().end;
@@ -132,12 +132,12 @@ std::vector<Share> deal_in_order(const SortedRows& rows, const Clock& clock,
   return shares;
 }
 
-// `given` is empty, or the start of one of the share's stretches.
-void exchange(const Share& share, Stretch given, Stretch taken, Share& result) {
+// `given` is empty, or the start of one of the share's ranges.
+void exchange(const Share& share, RowRange given, RowRange taken, Share& result) {
   result.clear();
-  for (Stretch stretch : share) {
-    if (given.size() > 0 && stretch.begin == given.begin) stretch.begin = given.end;
-    if (stretch.size() > 0) result.push_back(stretch);
+  for (RowRange range : share) {
+    if (given.size() > 0 && range.begin == given.begin) range.begin = given.end;
+    if (range.size() > 0) result.push_back(range);
   }
   if (taken.size() > 0) result.insert(std::ranges::lower_bound(result, taken), taken);
 }
@@ -168,8 +168,8 @@ class Trading {
     size_t slow;
     size_t fast;
     double price;
-    Stretch given{};  // by the slow share; empty until a trade is found
-    Stretch taken{};
+    RowRange given{};  // by the slow share; empty until a trade is found
+    RowRange taken{};
   };
 
   [[nodiscard]] bool uneven(double ratio) const {
@@ -190,7 +190,7 @@ class Trading {
       const Load fast = *partner;
       // The margin keeps rounding from passing for a gain.
       Trade best{slow.second, fast.second, price(slow.first, slow.first + fast.first) - 1e-12};
-      for (const Stretch given : shares_[best.slow]) {
+      for (const RowRange given : shares_[best.slow]) {
         cutting ? offer_parts(given, best) : offer_whole(given, best);
       }
       if (best.given.size() == 0) continue;
@@ -201,28 +201,28 @@ class Trading {
     return false;
   }
 
-  void offer_whole(Stretch given, Trade& best) {
+  void offer_whole(RowRange given, Trade& best) {
     const bool any_size = balancing_ != Balancing::kEqualRows;
     if (any_size) weigh(given, {}, best);
-    for (const Stretch taken : shares_[best.fast]) {
+    for (const RowRange taken : shares_[best.fast]) {
       if (any_size || taken.size() == given.size()) weigh(given, taken, best);
     }
   }
 
-  void offer_parts(Stretch family, Trade& best) {
+  void offer_parts(RowRange family, Trade& best) {
     for (int32_t size = 1; size <= family.size() && effort_ > 0; ++size) {
-      const Stretch given{family.begin, family.begin + size};
+      const RowRange given{family.begin, family.begin + size};
       if (balancing_ != Balancing::kEqualRows) {
         weigh(given, {}, best);
         continue;
       }
-      for (const Stretch other : shares_[best.fast]) {
+      for (const RowRange other : shares_[best.fast]) {
         if (other.size() >= size) weigh(given, {other.begin, other.begin + size}, best);
       }
     }
   }
 
-  void weigh(Stretch given, Stretch taken, Trade& best) {
+  void weigh(RowRange given, RowRange taken, Trade& best) {
     if (effort_ <= 0) return;
     const double slow = time_after(best.slow, given, taken);
     const double fast = time_after(best.fast, taken, given);
@@ -230,13 +230,13 @@ class Trading {
     if (offered < best.price) best = {best.slow, best.fast, offered, given, taken};
   }
 
-  double time_after(size_t share, Stretch out, Stretch in) {
+  double time_after(size_t share, RowRange out, RowRange in) {
     exchange(shares_[share], out, in, scratch_);
     effort_ -= std::ssize(scratch_) + 1;
     return clock_(rows_.work(scratch_));
   }
 
-  void settle(Load load, Stretch out, Stretch in) {
+  void settle(Load load, RowRange out, RowRange in) {
     exchange(shares_[load.second], out, in, scratch_);
     shares_[load.second] = scratch_;
     loads_.erase(load);
@@ -260,7 +260,7 @@ std::vector<Share> balance(const SortedRows& rows, int32_t shares, Balancing bal
   if (rows.size() == 0) return std::vector<Share>(shares);
   if (shares == 1) return {{rows.all()}};
   const Clock clock(rows.work(rows.all()));
-  const std::vector<Stretch> families = find_families(rows, clock, shares);
+  const std::vector<RowRange> families = find_families(rows, clock, shares);
   const bool equal_rows = balancing == Balancing::kEqualRows;
 
   Trading dealt(rows, clock, deal_largest_first(rows, clock, families, shares, equal_rows),

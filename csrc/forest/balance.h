@@ -1,6 +1,6 @@
 // Shares rows out so that the slowest share is as fast as can be found.
 //
-// A *family* is a stretch of rows that shares next to nothing with its neighbours, beyond what all
+// A *family* is a range of rows that shares next to nothing with its neighbours, beyond what all
 // rows share. Families are dealt out, and the slowest share then trades with the fastest: whole
 // families while that helps, and parts of them after that.
 #pragma once

@@ -14,8 +14,8 @@ namespace {
 // start with the same word, count as siblings: kept together, they would only pack worse.
 constexpr int32_t kChanceSharing = 64;
 
-bool fits(const SortedRows& rows, Stretch stretch, int64_t max_tokens) {
-  return rows.work(stretch).tokens <= static_cast<double>(max_tokens);
+bool fits(const SortedRows& rows, RowRange range, int64_t max_tokens) {
+  return rows.work(range).tokens <= static_cast<double>(max_tokens);
 }
 
 // Best fit, largest first. All `items` start with the same `prefix` tokens, which a bin holds once.
@@ -47,7 +47,7 @@ std::vector<Share> pack_bins(const SortedRows& rows, const std::vector<Share>& i
 
 // The prefix grows by a factor at each level, so there are at most about a thousand.
 // NOLINTNEXTLINE(misc-no-recursion)
-std::vector<Share> fit_subtree(const SortedRows& rows, Stretch subtree, int64_t max_tokens) {
+std::vector<Share> fit_subtree(const SortedRows& rows, RowRange subtree, int64_t max_tokens) {
   if (fits(rows, subtree, max_tokens)) return {{subtree}};
 
   const int32_t prefix = rows.common(subtree);
@@ -63,8 +63,8 @@ std::vector<Share> fit_subtree(const SortedRows& rows, Stretch subtree, int64_t 
 
   // Packing never opens a child that fits, though that may save a copy of a long prefix.
   std::vector<Share> in_order;
-  for (const Stretch stretch : cut_in_order(rows, subtree, max_tokens)) {
-    in_order.push_back({stretch});
+  for (const RowRange range : cut_in_order(rows, subtree, max_tokens)) {
+    in_order.push_back({range});
   }
   const auto price = [&](const std::vector<Share>& shares) {
     return std::pair(rows.tokens(shares), shares.size());
@@ -74,29 +74,29 @@ std::vector<Share> fit_subtree(const SortedRows& rows, Stretch subtree, int64_t 
 
 }  // namespace
 
-std::vector<Stretch> cut_in_order(const SortedRows& rows, Stretch stretch, int64_t max_tokens) {
+std::vector<RowRange> cut_in_order(const SortedRows& rows, RowRange range, int64_t max_tokens) {
   struct Cut {
     std::pair<int64_t, int32_t> price;  // tokens repeated and cuts made, up to and with this one
     int32_t place;
   };
-  std::vector<int32_t> cut_before(stretch.size() + 1);
-  std::deque<Cut> in_reach{{{0, 0}, stretch.begin}};  // ascending in price and in place
-  for (int32_t end = stretch.begin + 1; end <= stretch.end; ++end) {
+  std::vector<int32_t> cut_before(range.size() + 1);
+  std::deque<Cut> in_reach{{{0, 0}, range.begin}};  // ascending in price and in place
+  for (int32_t end = range.begin + 1; end <= range.end; ++end) {
     while (!fits(rows, {in_reach.front().place, end}, max_tokens)) in_reach.pop_front();
     const Cut best = in_reach.front();
-    cut_before[end - stretch.begin] = best.place;
-    if (end == stretch.end) break;
+    cut_before[end - range.begin] = best.place;
+    if (end == range.end) break;
     const Cut next{{best.price.first + rows[end].shared, best.price.second + 1}, end};
     while (in_reach.back().price >= next.price) in_reach.pop_back();
     in_reach.push_back(next);
   }
 
-  std::vector<Stretch> stretches;
-  for (int32_t end = stretch.end; end > stretch.begin; end = stretches.back().begin) {
-    stretches.push_back({cut_before[end - stretch.begin], end});
+  std::vector<RowRange> ranges;
+  for (int32_t end = range.end; end > range.begin; end = ranges.back().begin) {
+    ranges.push_back({cut_before[end - range.begin], end});
   }
-  std::ranges::reverse(stretches);
-  return stretches;
+  std::ranges::reverse(ranges);
+  return ranges;
 }
 
 std::vector<Share> fit_budget(const SortedRows& rows, int64_t max_tokens) {

@@ -9,8 +9,8 @@
 
 namespace treefold {
 
-// Of all ways to cut `stretch` between neighbours, the one that repeats least. Takes linear time.
-std::vector<Stretch> cut_in_order(const SortedRows& rows, Stretch stretch, int64_t max_tokens);
+// Of all ways to cut `range` between neighbours, the one that repeats least. Takes linear time.
+std::vector<RowRange> cut_in_order(const SortedRows& rows, RowRange range, int64_t max_tokens);
 
 // Never repeats more than that, and also joins rows that are not neighbours.
 std::vector<Share> fit_budget(const SortedRows& rows, int64_t max_tokens);

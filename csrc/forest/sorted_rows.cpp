@@ -74,8 +74,8 @@ SortedRows::SortedRows(std::vector<Row> rows)
 SortedRows SortedRows::only(const Share& share) const {
   std::vector<Row> kept;
   int32_t last = kNone;
-  for (const Stretch stretch : share) {
-    for (int32_t place = stretch.begin; place < stretch.end; last = place++) {
+  for (const RowRange range : share) {
+    for (int32_t place = range.begin; place < range.end; last = place++) {
       kept.push_back(rows_[place]);
       kept.back().shared = last == kNone ? 0 : common({last, place + 1});
     }
@@ -83,32 +83,32 @@ SortedRows SortedRows::only(const Share& share) const {
   return SortedRows(std::move(kept));
 }
 
-SortedRows SortedRows::parted(std::span<const Stretch> stretches) const {
+SortedRows SortedRows::parted(std::span<const RowRange> ranges) const {
   std::vector<Row> rows = rows_;
-  for (const Stretch stretch : stretches) rows[stretch.begin].shared = 0;
+  for (const RowRange range : ranges) rows[range.begin].shared = 0;
   return SortedRows(std::move(rows));
 }
 
-int32_t SortedRows::common(Stretch stretch) const {
-  if (stretch.size() == 1) return rows_[stretch.begin].length;
-  const auto places = std::bit_floor(static_cast<uint32_t>(stretch.size() - 1));
+int32_t SortedRows::common(RowRange range) const {
+  if (range.size() == 1) return rows_[range.begin].length;
+  const auto places = std::bit_floor(static_cast<uint32_t>(range.size() - 1));
   const std::vector<int32_t>& least = least_shared_[std::countr_zero(places)];
-  return std::min(least[stretch.begin + 1], least[stretch.end - places]);
+  return std::min(least[range.begin + 1], least[range.end - places]);
 }
 
-Work SortedRows::work(Stretch stretch) const {
-  if (stretch.size() == 0) return {};
-  return work_before_[stretch.end] - work_before_[stretch.begin] +
-         Work::of_sequence(rows_[stretch.begin].shared);
+Work SortedRows::work(RowRange range) const {
+  if (range.size() == 0) return {};
+  return work_before_[range.end] - work_before_[range.begin] +
+         Work::of_sequence(rows_[range.begin].shared);
 }
 
 Work SortedRows::work(const Share& share) const {
   Work total;
   int32_t last = kNone;
-  for (const Stretch stretch : share) {
-    total = total + work(stretch);
-    if (last != kNone) total = total - Work::of_sequence(common({last, stretch.begin + 1}));
-    last = stretch.end - 1;
+  for (const RowRange range : share) {
+    total = total + work(range);
+    if (last != kNone) total = total - Work::of_sequence(common({last, range.begin + 1}));
+    last = range.end - 1;
   }
   return total;
 }

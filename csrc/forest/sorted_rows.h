@@ -1,5 +1,5 @@
 // Rows in lexicographic order. Each then shares most with its neighbours, and a subtree of their
-// forest is a stretch of adjacent rows, so the work of any set of rows needs no second look at ids.
+// forest is a range of adjacent rows, so the work of any set of rows needs no second look at ids.
 #pragma once
 
 #include <compare>
@@ -23,16 +23,16 @@ struct Work {
 };
 
 // Adjacent places in the sorted order.
-struct Stretch {
+struct RowRange {
   int32_t begin = 0;
   int32_t end = 0;
 
   [[nodiscard]] int32_t size() const { return end - begin; }
-  auto operator<=>(const Stretch&) const = default;
+  auto operator<=>(const RowRange&) const = default;
 };
 
-// The rows of a rank or of a micro-batch: ascending stretches, none empty.
-using Share = std::vector<Stretch>;
+// The rows of a rank or of a micro-batch: ascending ranges, none empty.
+using Share = std::vector<RowRange>;
 
 class SortedRows {
  public:
@@ -46,17 +46,17 @@ class SortedRows {
   explicit SortedRows(std::span<const Sequence> sequences);
 
   [[nodiscard]] SortedRows only(const Share& share) const;
-  // The same rows, as if nothing were shared from one of `stretches` to the next.
-  [[nodiscard]] SortedRows parted(std::span<const Stretch> stretches) const;
+  // The same rows, as if nothing were shared from one of `ranges` to the next.
+  [[nodiscard]] SortedRows parted(std::span<const RowRange> ranges) const;
 
   [[nodiscard]] int32_t size() const { return static_cast<int32_t>(rows_.size()); }
-  [[nodiscard]] Stretch all() const { return {0, size()}; }
+  [[nodiscard]] RowRange all() const { return {0, size()}; }
   [[nodiscard]] const Row& operator[](int32_t place) const { return rows_[place]; }
 
-  // The length of the prefix that all rows of a stretch have. It must not be empty.
-  [[nodiscard]] int32_t common(Stretch stretch) const;
+  // The length of the prefix that all rows of a range have. It must not be empty.
+  [[nodiscard]] int32_t common(RowRange range) const;
 
-  [[nodiscard]] Work work(Stretch stretch) const;
+  [[nodiscard]] Work work(RowRange range) const;
   [[nodiscard]] Work work(const Share& share) const;
   // Of shares that are folded apart.
   [[nodiscard]] double tokens(std::span<const Share> shares) const;

@@ -37,8 +37,8 @@ std::vector<Share> share_among_ranks(const SortedRows& rows, const SplitOptions&
   const Balancing balancing = options.equal_rows ? Balancing::kEqualRows : Balancing::kFree;
   if (!options.max_tokens) return balance(rows, options.ranks, balancing);
   // What the budget will repeat is work too.
-  const std::vector<Stretch> stretches = cut_in_order(rows, rows.all(), *options.max_tokens);
-  return balance(rows.parted(stretches), options.ranks, balancing);
+  const std::vector<RowRange> ranges = cut_in_order(rows, rows.all(), *options.max_tokens);
+  return balance(rows.parted(ranges), options.ranks, balancing);
 }
 
 // One rank's `count` micro-batches. `packed` is what fit_budget made of its rows, given a budget.
@@ -70,8 +70,8 @@ std::vector<MicroBatch> slowest_first(const SortedRows& rows, const std::vector<
   std::vector<std::pair<double, MicroBatch>> timed;
   for (const Share& share : shares) {
     MicroBatch numbers;
-    for (const Stretch stretch : share) {
-      for (int32_t place = stretch.begin; place < stretch.end; ++place) {
+    for (const RowRange range : share) {
+      for (int32_t place = range.begin; place < range.end; ++place) {
         numbers.push_back(rows[place].number);
       }
     }
