@@ -6,6 +6,7 @@ endif()
 add_executable(treefold_tests
   backward_plan_test.cpp
   cpu_attention_test.cpp
+  cpu_delta_rule_test.cpp
   cpu_head_test.cpp
   forest_test.cpp
   forward_plan_test.cpp
@@ -15,9 +16,11 @@ add_executable(treefold_tests
   pieces_test.cpp
   samples.cpp
   split_test.cpp
+  stretches_test.cpp
 )
 target_link_libraries(treefold_tests PRIVATE
-  treefold_attention_cpu treefold_forest treefold_head_cpu GTest::gtest_main)
+  treefold_attention_cpu treefold_delta_rule_cpu treefold_forest treefold_head_cpu
+  GTest::gtest_main)
 
 include(GoogleTest)
 gtest_discover_tests(treefold_tests DISCOVERY_TIMEOUT 60)

@@ -1,34 +1,15 @@
 """The convolution as conv1d on each path, in float64, and how to compare with it."""
 
-import random
 from functools import partial
 
-import pytest
 import torch
 import torch.nn.functional as F
+from forests import Layout
 
 import treefold
 
-on_each_device = pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
-in_each_dtype = pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=lambda dtype: str(dtype)[6:]
-)
 
-
-class Runs:
-    """A forest, from its runs in depth-first order: (index of the parent or -1, length)."""
-
-    def __init__(self, runs, device):
-        self.runs, self.device = runs, device
-        self.tokens = sum(length for _, length in runs)
-        self.forest = treefold.Forest(self.table(), device)
-
-    def table(self, context=0):
-        numbers = [self.tokens, context, *(number for run in self.runs for number in run)]
-        return torch.tensor(numbers, dtype=torch.int32)
-
+class Runs(Layout):
     def paths(self):
         """For each run, the tokens from its root to its end."""
         paths, begin = [], 0
@@ -66,20 +47,6 @@ class Runs:
         assert_rounded(results, expected)
 
 
-def star(prompt, responses):
-    return [(-1, prompt), *((0, length) for length in responses)]
-
-
-def random_runs(seed, count=25):
-    """Mostly shorter than a filter, and some longer than a span."""
-    rng, runs, path = random.Random(seed), [], []
-    for index in range(count):
-        del path[max(0, len(path) - rng.choice([0, 0, 1, 1, 2, 5])) :]
-        runs.append((path[-1] if path else -1, rng.randint(1, rng.choice([2, 2, 12, 12, 150]))))
-        path.append(index)
-    return runs
-
-
 def differentiate(function, inputs):
     """The output and each input's gradient, by name."""
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
@@ -101,7 +68,3 @@ def assert_rounded(results, expected):
             atol=4e-6 * float(exact.abs().max()) if exact.numel() else 0,
             msg=lambda message, name=name: f"{name}: {message}",
         )
-
-
-def assert_same_bits(results, expected):
-    torch.testing.assert_close(results, expected, rtol=0, atol=0)

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
-from convolution_reference import Runs
+from forests import Layout
 
 from treefold.recurrence import _delta_ops, _plans
 
@@ -19,7 +19,7 @@ def rounded(tensor):
     return tensor.half().bfloat16().float()
 
 
-class Batch(Runs):
+class Batch(Layout):
     def inputs(self, heads=(1, 2), sizes=(16, 24), normalize=False):
         """In float32, on the CPU. `heads` and `sizes` are those of the keys and of the values."""
         generator = torch.Generator().manual_seed(0)
@@ -87,9 +87,16 @@ class Batch(Runs):
             placed = self.placed(inputs, dtype)
             results = differentiate(partial(function or self.delta_rule, **options), placed)
             assert results["out"].dtype == dtype
-            for name, result in results.items():
-                if not (error := relative_error(result, expected[name])) <= bound:
-                    too_large[f"{name} in {dtype}"] = f"{error:.2e}"
+            errors = {name: relative_error(x, expected[name]) for name, x in results.items()}
+            over = {name: error for name, error in errors.items() if not error <= bound}
+            if over and results["out"].is_cuda and dtype != torch.float32:
+                # Tensor cores take rounded operands. Where the inputs magnify that, the rule is
+                # attention's: at most twice the error of the plain form in the same dtype.
+                narrow = {name: tensor.to(dtype) for name, tensor in inputs.items()}
+                for name, plain in differentiate(partial(self.plain, **options), narrow).items():
+                    if errors[name] <= 2 * relative_error(plain, expected[name]):
+                        over.pop(name, None)
+            too_large |= {f"{name} in {dtype}": f"{error:.2e}" for name, error in over.items()}
         assert not too_large, str(too_large)
 
 

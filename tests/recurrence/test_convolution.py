@@ -4,16 +4,8 @@ import random
 
 import pytest
 import torch
-from convolution_reference import (
-    Runs,
-    assert_rounded,
-    assert_same_bits,
-    differentiate,
-    in_each_dtype,
-    on_each_device,
-    random_runs,
-    star,
-)
+from convolution_reference import Runs, assert_rounded, differentiate
+from forests import assert_same_bits, in_each_dtype, on_each_device, random_runs, star
 
 import treefold
 from treefold import _core

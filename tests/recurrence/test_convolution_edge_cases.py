@@ -3,15 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from convolution_reference import (
-    Runs,
-    assert_rounded,
-    assert_same_bits,
-    differentiate,
-    in_each_dtype,
-    on_each_device,
-    star,
-)
+from convolution_reference import Runs, assert_rounded, differentiate
+from forests import assert_same_bits, in_each_dtype, on_each_device, star
 
 from treefold.recurrence import _convolution_ops
 

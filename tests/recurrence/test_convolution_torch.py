@@ -2,14 +2,8 @@
 
 import pytest
 import torch
-from convolution_reference import (
-    Runs,
-    assert_same_bits,
-    differentiate,
-    on_each_device,
-    random_runs,
-    star,
-)
+from convolution_reference import Runs, differentiate
+from forests import assert_same_bits, on_each_device, random_runs, star
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import treefold

@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
-from convolution_reference import star
 from delta_reference import Batch
+from forests import star
 
 import treefold
 from treefold.recurrence import _delta_ops

@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-from convolution_reference import assert_same_bits, random_runs, star
 from delta_reference import Batch, differentiate, in_pieces
+from forests import assert_same_bits, random_runs, star
 
 from treefold import _core
 from treefold._operators import cpu

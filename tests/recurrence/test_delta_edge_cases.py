@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from convolution_reference import assert_same_bits, in_each_dtype, on_each_device, star
 from delta_reference import Batch, differentiate, noise_like, rounded
+from forests import assert_same_bits, in_each_dtype, on_each_device, star
 
 import treefold
 
@@ -30,7 +30,9 @@ def test_runs_near_the_size_of_a_chunk(device, length, sizes):
 
 @pytest.mark.parametrize("sizes", [(1, 1), (3, 250), (255, 5)], ids=str)
 def test_odd_sizes(batch, sizes):
-    batch.check(batch.inputs(sizes=sizes))
+    inputs = batch.inputs(sizes=sizes)
+    inputs["k"] /= 4  # keys of size 1 are all parallel, which is test_nearly_equal_keys' subject
+    batch.check(inputs)
 
 
 def test_a_sequence_that_is_a_prefix_of_another(device):
@@ -75,6 +77,14 @@ def test_nearly_equal_keys(batch):
 def test_queries_and_keys_of_zeros(batch):
     inputs = batch.inputs(normalize=True)
     inputs["q"][3::16] = inputs["k"][::16] = 0
+    batch.check(inputs, normalize=True)
+
+
+@pytest.mark.parametrize("length", [2**-8, 2**8])
+def test_short_and_long_vectors(batch, length):
+    inputs = batch.inputs(normalize=True)
+    for name in "qk":
+        inputs[name] = rounded(inputs[name] * length)
     batch.check(inputs, normalize=True)
 
 

@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-from convolution_reference import assert_same_bits, star
 from delta_reference import BOUNDS, Batch, differentiate, noise_like, relative_error
+from forests import assert_same_bits, star
 
 import treefold
 

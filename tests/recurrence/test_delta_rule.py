@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 import torch
-from convolution_reference import assert_same_bits, on_each_device, random_runs, star
 from delta_reference import BOUNDS, Batch, differentiate, in_pieces, relative_error
+from forests import assert_same_bits, on_each_device, random_runs, star
 
 import treefold
 from treefold.recurrence import _delta_ops

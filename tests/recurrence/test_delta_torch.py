@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-from convolution_reference import assert_same_bits, on_each_device, random_runs, star
 from delta_reference import Batch, differentiate
+from forests import assert_same_bits, on_each_device, random_runs, star
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
