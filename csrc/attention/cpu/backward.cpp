@@ -122,7 +122,7 @@ class BackwardKernel::Worker {
     compute_logits(p, q, keys.k_t, attention_, math_);
     if (masked) hide_unseen(p, kernel_.mask_, kernel_.context_ + queries.row, keys.begin);
     math_.multiply(ds, d_out, keys.v_t, 1);
-    math_.differentiate_softmax(p, ds, {queries.lse, queries.delta}, attention_.softcap * kLog2E);
+    math_.softmax.differentiate(p, ds, {queries.lse, queries.delta}, attention_.softcap * kLog2E);
 
     // dV^T += dO^T P, dK^T += Q^T dS and dQ += dS K.
     math_.multiply_add(keys.dv_t, d_out.transposed(), p, 1);

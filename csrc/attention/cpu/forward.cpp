@@ -51,7 +51,7 @@ class ForwardKernel::Worker {
       if (walk.masked()) hide_unseen(s_t.transposed(), kernel_.mask_, tile.begin, key_begin);
 
       // O^T += V^T P^T
-      math_.advance_softmax(state, s_t);
+      math_.softmax.advance(state, s_t);
       const Matrix v_t = load(v, row, key_head, keys, heads_.value_size).transposed();
       math_.multiply_add(state.out, v_t, s_t, 1);
     } while (walk.advance());

@@ -69,8 +69,8 @@ void differentiate_softmax(const Matrix& logits, const Matrix& gradient,
 
 const SoftmaxMath SoftmaxMath::TREEFOLD_INSTRUCTION_SET = {
     .cap = cap_logits,
-    .advance_softmax = cpu::advance_softmax,
-    .differentiate_softmax = cpu::differentiate_softmax,
+    .advance = advance_softmax,
+    .differentiate = differentiate_softmax,
 };
 
 }  // namespace treefold::cpu

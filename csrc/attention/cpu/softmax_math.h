@@ -23,12 +23,12 @@ struct SoftmaxMath {
   void (*cap)(const Matrix& logits, float cap);
 
   // Turns logits [keys, queries] into weights, and brings the state to their new maximum.
-  void (*advance_softmax)(const SoftmaxState& state, const Matrix& logits);
+  void (*advance)(const SoftmaxState& state, const Matrix& logits);
 
   // Turns logits [queries, keys] into probabilities, and the probabilities' gradient into that of
   // the logits before capping. `cap` is 0 for none.
-  void (*differentiate_softmax)(const Matrix& logits, const Matrix& gradient,
-                                const QueryStatistics& statistics, float cap);
+  void (*differentiate)(const Matrix& logits, const Matrix& gradient,
+                        const QueryStatistics& statistics, float cap);
 
   static const SoftmaxMath kBaseline, kAvx2, kAvx512;
 };

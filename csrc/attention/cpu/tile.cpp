@@ -7,7 +7,7 @@ namespace treefold::cpu {
 void compute_logits(const Matrix& logits, const Matrix& a, const Matrix& b,
                     const Attention& attention, const TileMath& math) {
   math.multiply(logits, a, b, attention.scale * kLog2E);
-  if (attention.softcap > 0) math.cap(logits, attention.softcap * kLog2E);
+  if (attention.softcap > 0) math.softmax.cap(logits, attention.softcap * kLog2E);
 }
 
 void hide_unseen(const Matrix& logits, const Mask& mask, int32_t query_begin, int32_t key_begin) {

@@ -14,9 +14,11 @@ namespace treefold::cpu {
 
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
-struct TileMath : MatrixMath, SoftmaxMath {
+struct TileMath : MatrixMath {
   explicit TileMath(InstructionSet set)
-      : MatrixMath(compiled_for<MatrixMath>(set)), SoftmaxMath(compiled_for<SoftmaxMath>(set)) {}
+      : MatrixMath(compiled_for<MatrixMath>(set)), softmax(compiled_for<SoftmaxMath>(set)) {}
+
+  SoftmaxMath softmax;
 };
 
 // logits = a b, scaled, capped and in base 2. Both passes get the same bits, whichever factor holds

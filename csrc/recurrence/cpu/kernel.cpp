@@ -45,8 +45,11 @@ struct Pass {
   }
 
   void read_fork(const Matrix& to, float* forks, int32_t fork, const Slice& slice) const {
-    if (fork == kNone) return fill(to, 0);
-    copy(to, at_fork(forks, fork, slice));
+    if (fork == kNone) {
+      fill(to, 0);
+    } else {
+      copy(to, at_fork(forks, fork, slice));
+    }
   }
 };
 

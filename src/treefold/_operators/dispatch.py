@@ -5,10 +5,12 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
-from torch.library import CustomOpDef
+
+if TYPE_CHECKING:
+    from torch._library.custom_ops import CustomOpDef
 
 # A graph that torch.compile captured by itself would replay one forest's plan for all others.
 TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -31,8 +33,8 @@ def back_end(prefix: str, name: str, device: torch.device) -> ModuleType:
 
 def differentiable(
     public_name: str,
-    forward: CustomOpDef,
-    backward: CustomOpDef,
+    forward: "CustomOpDef",
+    backward: "CustomOpDef",
     save: Callable[..., None],
     differentiate: Callable[..., Any],
 ) -> Callable[..., Any]:
