@@ -67,8 +67,11 @@ EXTRA = {
     "longcat_flash": {"head_dim": 8},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "xmod": {"default_language": "en_XX"},
-    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16},
-    "granitemoehybrid": {"mamba_d_head": 16},
+    "zamba2": {
+        **{"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16},
+        "hybrid_layer_ids": [3],
+    },
+    "granitemoehybrid": {"mamba_d_head": 16, "layer_types": ["mamba", "attention"] * 2},
     "mamba2": {"num_heads": 8},
     "zaya": {"num_experts_per_tok": 1},
 }

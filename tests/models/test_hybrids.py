@@ -115,7 +115,8 @@ def test_text_in_a_model_with_a_vision_tower():
 
 @every_mixer
 def test_autocast_is_as_near_to_float32_as_the_models_own(family):
-    model, (ids, mask) = checkpointed(family), pad(group(20, 4, 8))
+    rows = [row for first in range(3, 11) for row in group(20, 4, 8, first)]  # one is too noisy
+    model, (ids, mask) = checkpointed(family), pad(rows)
     exact = gradients(model, row_by_row(model, ids, mask)[0].sum())
     with torch.autocast("cpu", torch.bfloat16):
         loss = row_by_row(model, ids, mask)[0].sum()

@@ -1,8 +1,11 @@
 import os
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
+
+sys.path.append(str(Path(__file__).parents[1] / "models"))  # for its tiny models
 
 # Before veRL and Ray are imported, here and in the processes that Ray starts.
 os.environ |= {

@@ -88,6 +88,24 @@ def test_grpo_reaches_stock_s_weights_with_the_whole_saving(cluster, variant):
     assert folded[0][0].embedded.keys() == {"old", "ref", "update"}
 
 
+@pytest.mark.parametrize(
+    "variant",
+    [(), pytest.param(FSDP1, marks=thorough), pytest.param(ULYSSES, marks=thorough)],
+    ids=["fsdp2", "fsdp1", "ulysses"],
+)
+def test_qwen3_5_on_text(cluster, variant):
+    """veRL replaces its forward, runs its vision tower on a blank, and gives positions 4 axes."""
+    job = settings(f"model.path={cluster.folder / 'qwen3_5'}")
+    batches = [
+        [row | {"position_ids": row["position_ids"].repeat(4, 1)} for row in rows]
+        for rows in BATCHES[:2]
+    ]
+    folded = train(cluster, *job, *variant, ON, batches=batches)
+    assert cluster.warnings() == [[], []]
+    assert_saves(folded[0], batches)
+    assert_same(folded, train(cluster, *job, batches=batches))
+
+
 @both_strategies
 def test_lora_is_its_own_reference(cluster, variant):
     folded = train(cluster, *LORA, *variant, ON)

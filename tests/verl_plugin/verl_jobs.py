@@ -112,7 +112,7 @@ class Cluster:
 
     def __init__(self, folder):
         self.folder = folder
-        _save_model(folder)
+        _save_models(folder)
         config = self.config()
         worker = ray.remote(ActorRolloutRefWorker)
         roles = {r: RayClassWithInitArgs(worker, config.actor_rollout_ref, r) for r in _ROLES}
@@ -187,14 +187,29 @@ class Cluster:
 _ROLES = ("actor", "ref")
 
 
-def _save_model(folder):
-    config = transformers.Qwen3Config(
+def _save_models(folder):
+    """Qwen3, and in a folder inside it Qwen3.5, in the class of its real checkpoints."""
+    sizes = {
         **{"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "head_dim": 8},
         **{"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 1},
-        initializer_range=0.2,
-    )
+        "initializer_range": 0.2,
+    }
+    delta_net = {
+        **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 16},
+        **{"linear_key_head_dim": 8, "linear_value_head_dim": 8},
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    }
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    config = transformers.Qwen3_5Config(text_config=sizes | delta_net, vision_config=vision)
     torch.manual_seed(0)
-    transformers.Qwen3ForCausalLM(config).save_pretrained(folder)
+    _save(transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes)), folder)
+    hybrid = transformers.Qwen3_5ForConditionalGeneration(config)
+    hybrid.model.language_model.layers[0].linear_attn.A_log.data = torch.linspace(-5, 0, 4)
+    _save(hybrid, folder / "qwen3_5")
+
+
+def _save(model, folder):
+    model.save_pretrained(folder)
     words = tokenizers.models.WordLevel({"pad": 0, "unknown": 1, "end": 2}, "unknown")
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer(words), pad_token="pad", eos_token="end"

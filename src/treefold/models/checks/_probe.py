@@ -26,8 +26,9 @@ from treefold.models.run import Walk, call_folded
 _PREFIX, _BRANCH, _BRANCHES = 4, 3, 4
 _LENGTH = _PREFIX + _BRANCH
 
-# A recurrence is also tried after a stem that is longer than its kernels' chunks of 64 tokens.
-_STEM = 63
+# A recurrence is also tried with a stem before the prefix, which then crosses the edge of a chunk.
+CHUNK = 64
+_STEM = CHUNK - 1
 
 # Folding may move the last hidden states by this many times what rounding the embeddings does.
 _TOLERANCE = 4

@@ -12,7 +12,7 @@ from treefold.models._obstacle import Obstacle
 # Layers of these types may hold mixers that we know. The probe finds out whether they do.
 _LAYER_TYPES = {
     *("full_attention", "sliding_attention", "attention"),
-    *("linear_attention", "conv", "mamba", "hybrid"),
+    *("linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"),
     *("dense", "mlp", "moe"),  # feed-forward layers
 }
 _NOISE = re.compile("dropout|pdrop|drop_prob|drop_path|jitter|noise")

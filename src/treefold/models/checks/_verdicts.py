@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -11,7 +11,8 @@ from torch import nn
 
 from treefold.models._model import Model
 from treefold.models._obstacle import Obstacle
-from treefold.models.checks._probe import Verdict, probe
+from treefold.models.checks._probe import CHUNK, Verdict, probe
+from treefold.models.run import overriding
 
 
 @dataclass
@@ -32,7 +33,7 @@ def verdict(model: Model) -> Verdict:
     local = _without_ddp_or_compile(model)
     verdicts, key = history(model).verdicts, _fingerprint(local)
     if key not in verdicts:
-        with _undisturbed(local):
+        with _undisturbed(local), _with_short_chunks(local):
             verdicts[key] = probe(local)
     return verdicts[key]
 
@@ -80,10 +81,18 @@ def _undisturbed(model: Model) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for module in model.modules:  # not eval(), in which some adapters merge their weights
-            stack.callback(setattr, module, "training", module.training)
-            module.training = False
+        # Not eval(), in which some adapters merge their weights.
+        stack.enter_context(overriding([(module, "training", False) for module in model.modules]))
         # Autocast would otherwise go on using the casts made here, which have no graph.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         yield
+
+
+def _with_short_chunks(model: Model) -> AbstractContextManager[None]:
+    """The probe's rows then cross an edge in Mamba-2's own scan too.
+
+    Without its kernels, that scan would also take tens of GiB for one chunk of the usual length.
+    """
+    scans = (m for m in model.modules if vars(m).get("chunk_size") and hasattr(m, "A_log"))
+    return overriding([(m, "chunk_size", min(vars(m)["chunk_size"], CHUNK)) for m in scans])

@@ -43,19 +43,22 @@ def recurrent_overrides(model: Model, fold: Fold) -> list[Override]:
         if _older_layers.is_one(layer):
             overrides += _older_layers.overrides(Site(fold, layer))
         elif functions := by_class[type(layer)]:
-            overrides.append((layer, "forward", _with_site(layer.forward, Site(fold, layer))))
+            overrides.append(_passing(layer, "seq_idx", Site(fold, layer)))
             if any(_STAND_INS[name] is gated_delta_rule for _, name in functions):
                 overrides += unrepeated(layer)
+        elif attention := _older_layers.attention_beside_one(layer):
+            overrides.append(_passing(attention, "treefold", fold))
     return overrides
 
 
-def _with_site(own: _Function, site: Site) -> _Function:
-    """A plain function, since torch.compile would make a graph for each partial one."""
+def _passing(layer: nn.Module, name: str, value: object) -> Override:
+    """Adds a keyword to a layer's calls. With a partial, torch.compile would make a graph each."""
+    own = layer.forward
 
     def forward(*args: Any, **keywords: Any) -> Any:
-        return own(*args, **{**keywords, "seq_idx": site})
+        return own(*args, **{**keywords, name: value})
 
-    return forward
+    return layer, "forward", forward
 
 
 def _functions_of(kind: type[nn.Module]) -> list[tuple[ModuleType, str]]:

@@ -4,10 +4,12 @@ A delta net then kept its kernels as attributes. Mamba-2 and LFM2 had their own 
 and a second method, `cuda_kernels_forward`, that calls kernels.
 """
 
+import contextlib
 import functools
+import inspect
 import math
 import sys
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -26,6 +28,12 @@ _INLINE_FORWARDS = ("torch_forward", "slow_forward")
 
 def is_one(layer: nn.Module) -> bool:
     return _DELTA_RULE in vars(layer) or hasattr(type(layer), _KERNELS_FORWARD)
+
+
+def attention_beside_one(block: nn.Module) -> nn.Module | None:
+    """A block that holds both, as Falcon-H1's does, passed no forward keywords on."""
+    attention = block._modules.get("self_attn")
+    return attention if attention and any(map(is_one, block.children())) else None
 
 
 def overrides(site: Site) -> list[Override]:
@@ -50,12 +58,22 @@ def overrides(site: Site) -> list[Override]:
     ]
 
 
+class _AnyDevice:
+    """torch, for a method that selects a GPU for its kernels. Ours find their own device."""
+
+    cuda = SimpleNamespace(device=contextlib.nullcontext)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
 def _with_our_kernels(site: Site, /, *args: Any, **keywords: Any) -> Tensor:
     """Runs a copy of the method, with globals of its own. torch.compile would not see those."""
     method = getattr(type(site.layer), _KERNELS_FORWARD)
     kernels = {
         "causal_conv1d_fn": functools.partial(causal_conv1d, site),
         "mamba_chunk_scan_combined": functools.partial(mamba2_scan, site),
+        "torch": _AnyDevice(),
     }
     copy = FunctionType(
         method.__code__, method.__globals__ | kernels, None, method.__defaults__, method.__closure__
@@ -67,7 +85,7 @@ def _with_our_kernels(site: Site, /, *args: Any, **keywords: Any) -> Tensor:
 def _least_time_step(layer: Any) -> list[Override]:
     """Some layers bound their time step only inline. The way they would take defines the result."""
     inline = getattr(type(layer), "torch_forward", None)
-    if inline is None or "time_step_min" not in inline.__code__.co_names:
+    if inline is None or "time_step_min" not in inspect.unwrap(inline).__code__.co_names:
         return []
     has_kernels = getattr(sys.modules[inline.__module__], "is_fast_path_available", False)
     if has_kernels and next(layer.parameters()).is_cuda:

@@ -1,4 +1,4 @@
-"""Changes attributes for a while. Every change that treefold makes to a model goes through here."""
+"""Changes attributes for a while, and puts back what was there."""
 
 import threading
 from collections.abc import Iterator, Sequence
