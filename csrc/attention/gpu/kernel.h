@@ -104,6 +104,7 @@ struct BackwardArguments {
   void* statistics;     // RowStatistics [bundles, tiles]
   float* dq_sums;       // [bundles, tiles], each in the order of the accumulators' registers
   float* partial_sums;  // [partial sums, key heads], likewise, dK then dV
+  int32_t* next_task;   // zeroed
   PartCounters* part_counters;  // [partial sums, key heads, kCountersPerTile], zeroed
   int32_t* turns_taken;         // [bundles, tiles, kCountersPerTile]; minus the additions left
 };

@@ -13,12 +13,18 @@ struct Step {
   int32_t bundle;
 };
 
+// One thread calls this for its block. With turns a task waits for those with lower numbers, and
+// only a counter ensures that they have started.
+TREEFOLD_DEVICE uint32_t draw_task(const BackwardArguments& arguments) {
+  return arguments.turns == nullptr ? blockIdx.x : atomicAdd(arguments.next_task, 1);
+}
+
 class BlockTask {
  public:
-  TREEFOLD_DEVICE explicit BlockTask(const BackwardArguments& arguments)
+  TREEFOLD_DEVICE BlockTask(const BackwardArguments& arguments, uint32_t number)
       : arguments_(arguments),
-        key_head(blockIdx.x / arguments.task_count),
-        task(arguments.tasks[blockIdx.x % arguments.task_count]) {}
+        key_head(number / arguments.task_count),
+        task(arguments.tasks[number % arguments.task_count]) {}
 
   [[nodiscard]] TREEFOLD_DEVICE int32_t steps() const {
     return (task.tile_end - task.tile_begin) * arguments_.rows.bundles_per_key_head;

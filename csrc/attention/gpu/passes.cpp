@@ -119,6 +119,7 @@ BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, const Co
 
   const size_t tiles = static_cast<size_t>(tile_count_) * (heads.queries >> rows_.bundle_log2);
   const size_t sums = static_cast<size_t>(plan.partial_sums) * heads.keys;
+  if (deterministic) scratch_.reserve(sizeof(int32_t));
   part_counters_ = scratch_.reserve(sums * kCountersPerTile * sizeof(PartCounters));
   counter_bytes_ = scratch_.bytes();
   turns_taken_ = scratch_.reserve(deterministic ? tiles * kCountersPerTile * sizeof(int32_t) : 0);
@@ -148,6 +149,7 @@ void BackwardPass::run(const Attention& attention, const Gradients& gradients,
                   .statistics = scratch + statistics_,
                   .dq_sums = at<float>(scratch, dq_sums_),
                   .partial_sums = at<float>(scratch, partial_sums_),
+                  .next_task = at<int32_t>(scratch, 0),
                   .part_counters = at<PartCounters>(scratch, part_counters_),
                   .turns_taken = at<int32_t>(scratch, turns_taken_)},
                  stream);

@@ -1,6 +1,4 @@
 // The order in which blocks add to dQ.
-//
-// Blocks start in the order of their indices, and only ever wait for lower or running ones.
 #pragma once
 
 #include "attention/gpu/kernel.h"

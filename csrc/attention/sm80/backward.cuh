@@ -31,6 +31,7 @@ struct Backward {
     Tile<T, kRows, kSize> d_out;
     Tile<T, kKeys, kRows> ds;
     RowStatistics<kRows> statistics;
+    uint32_t task;
   };
 
   const BackwardArguments& arguments;
@@ -134,7 +135,9 @@ template <class Config>
 __global__ void __launch_bounds__(Backward<Config>::kThreads)
     backward(const __grid_constant__ BackwardArguments arguments) {
   auto& shared = shared_memory<typename Backward<Config>::Shared>();
-  Backward<Config>{arguments, shared, BlockTask(arguments)}.run();
+  if (threadIdx.x == 0) shared.task = draw_task(arguments);
+  __syncthreads();
+  Backward<Config>{arguments, shared, BlockTask(arguments, uniform(shared.task))}.run();
 }
 
 template <class Config>

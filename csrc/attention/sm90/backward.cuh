@@ -50,6 +50,7 @@ struct Backward {
     Barrier keys_full;
     Ring<kStages> query_ring;
     Ring<1> dq_rings[2];
+    uint32_t task;
   };
 
   const BackwardArguments& arguments;
@@ -57,7 +58,7 @@ struct Backward {
   Shared& shared;
 
   TREEFOLD_DEVICE void load() const {
-    const BlockTask block(arguments);
+    const BlockTask block(arguments, shared.task);
     if (block.steps() == 0) return;
     const KeyValueMaps& kv = maps.kv;
     Barrier& keys = shared.keys_full;
@@ -84,7 +85,7 @@ struct Backward {
   }
 
   TREEFOLD_DEVICE void add_dq(int group) const {
-    const BlockTask block(arguments);
+    const BlockTask block(arguments, uniform(shared.task));
     TurnKeeper turns(arguments, block.task, group);
     Ring<1>& ring = shared.dq_rings[group];
     Slot<1> slot;
@@ -116,7 +117,7 @@ struct Backward {
     TREEFOLD_DEVICE Group(const Backward& kernel, int warp)
         : arguments_(kernel.arguments),
           shared_(kernel.shared),
-          block_(arguments_),
+          block_(arguments_, uniform(shared_.task)),
           warp_(warp),
           group_(kSplitsKeys ? warp / kGroupWarps : int{!kSumsDk}),
           baton_(group_),
@@ -145,7 +146,8 @@ struct Backward {
           publish_dq();
         }
       }
-      BlockTask(arguments_).finish<T, kKeys, kWidth, kSumsDk, kSumsDv>(dk_, dv_, warp_, warp_row());
+      BlockTask(arguments_, uniform(shared_.task))
+          .finish<T, kKeys, kWidth, kSumsDk, kSumsDv>(dk_, dv_, warp_, warp_row());
     }
 
    private:
@@ -276,6 +278,7 @@ struct Backward {
 
   TREEFOLD_DEVICE void run() const {
     if (threadIdx.x == 0) {
+      shared.task = draw_task(arguments);
       shared.keys_full.init(1);
       shared.query_ring.init(1, 2 * kGroupWarps);
       for (Ring<1>& ring : shared.dq_rings) ring.init(kGroupWarps, 1);
