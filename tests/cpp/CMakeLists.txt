@@ -8,6 +8,7 @@ add_executable(treefold_tests
   cpu_attention_test.cpp
   cpu_delta_rule_test.cpp
   cpu_head_test.cpp
+  delta_plan_test.cpp
   forest_test.cpp
   forward_plan_test.cpp
   mask_test.cpp

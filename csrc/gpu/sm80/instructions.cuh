@@ -57,20 +57,23 @@ TREEFOLD_DEVICE void multiply_blocks(Fragment<kColumns>& sums, int column, const
 
 #undef TREEFOLD_MMA
 
-// d += a b for a 16x8 block over 8 terms, nearly as exact as float32: each value is split into two
-// of tf32's, and the sum is rounded outside the tensor cores, which would truncate it.
-TREEFOLD_DEVICE void add_split_product(float* d, const float (&a)[4], const float (&b)[2]) {
+TREEFOLD_DEVICE uint32_t round_to_tf32(float value) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+// d += a b for a 16x8 block over 8 terms. kExact makes it nearly as exact as float32: each value is
+// split into two of tf32's, and the sum is rounded outside the tensor cores, which would truncate.
+template <bool kExact>
+TREEFOLD_DEVICE void add_float_block(float* d, const float (&a)[4], const float (&b)[2]) {
   const auto part = [](float value, bool low) {
-    const auto rounded = [](float x) {
-      uint32_t bits;
-      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-      return bits;
-    };
-    return rounded(low ? value - __uint_as_float(rounded(value)) : value);
+    return round_to_tf32(low ? value - __uint_as_float(round_to_tf32(value)) : value);
   };
-  float sums[4] = {};
+  float fresh[4] = {};
+  float* const sums = kExact ? fresh : d;
 #pragma unroll
-  for (int pass = 0; pass < 3; ++pass) {
+  for (int pass = kExact ? 0 : 2; pass < 3; ++pass) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
         " {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
@@ -78,7 +81,27 @@ TREEFOLD_DEVICE void add_split_product(float* d, const float (&a)[4], const floa
           "r"(part(a[3], pass == 0)), "r"(part(b[0], pass == 1)), "r"(part(b[1], pass == 1)));
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i) d[i] += sums[i];
+  for (int i = 0; i < (kExact ? 4 : 0); ++i) d[i] += fresh[i];
+}
+
+// `a` times the square matrix `b(term, column)`. mma.sync wants terms t and t + 4 of eight from a
+// thread. It gets 2t and 2t + 1, which is what a fragment holds, on both sides.
+template <bool kExact, int kSize, class Right>
+TREEFOLD_DEVICE Fragment<kSize> float_product(const Fragment<kSize>& a, Right b) {
+  Fragment<kSize> d;
+  d.clear();
+#pragma unroll
+  for (int depth = 0; depth < kSize; depth += 8) {
+    const float* const four = a.values + depth / 2;
+    const int term = depth + lane() % 4 * 2;
+#pragma unroll
+    for (int column = 0; column < kSize; column += 8) {
+      const int own = column + lane() / 4;
+      add_float_block<kExact>(d.values + column / 2, {four[0], four[2], four[1], four[3]},
+                              {b(term, own), b(term + 1, own)});
+    }
+  }
+  return d;
 }
 
 }  // namespace treefold::sm80

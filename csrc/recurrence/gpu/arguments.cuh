@@ -75,6 +75,14 @@ struct Arguments {
   }
 };
 
+template <class P>
+TREEFOLD_DEVICE Sums widen(const typename P::Operand& operand) {
+  Sums sums;
+#pragma unroll
+  for (int i = 0; i < Sums::kSize; ++i) sums[i] = P::value(operand, i);
+  return sums;
+}
+
 // d = a b^T over all the panels of a key.
 template <class P>
 TREEFOLD_DEVICE void start_key_product(Sums& d, const typename P::Panel* a,

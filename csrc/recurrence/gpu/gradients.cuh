@@ -95,8 +95,13 @@ class ChunkGradients {
       next.load(arguments_.scalars_of(min(head + 1, last_head)), chunk_.begin, chunk_.end);
       add_head(head, scalars);
     }
-    add_products();
-    store(of_side(next.q_factor, next.k_factor));
+    PerToken<float> factors = of_side(next.q_factor, next.k_factor);
+    if constexpr (std::is_same_v<typename P::Operand, Operand<__half, kPanel>>) {
+      add_products_in_range(factors, next.k_factor);
+    } else {
+      add_products();
+    }
+    store(factors);
   }
 
  private:
@@ -268,6 +273,31 @@ class ChunkGradients {
                                  along_rows(readers[side][p]));
     }
     await_readers();
+  }
+
+  // The products' gradients carry the factors of two vectors. For short or long vectors they would
+  // leave fp16's range, so the vectors themselves take a power of two from each factor.
+  TREEFOLD_DEVICE void add_products_in_range(PerToken<float>& factors, PerToken<float> k_factors) {
+    const auto power_in = [](float x) { return __uint_as_float(__float_as_uint(x) & 0x7f800000); };
+    const float up[] = {power_in(factors.at_row(0)), power_in(factors.at_row(1))};
+    const float down[] = {__fdividef(1, up[0]), __fdividef(1, up[1])};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      factors[i] = __fdividef(factors[i], power_in(factors[i]));
+      k_factors[i] = __fdividef(1, power_in(k_factors[i]));
+    }
+    d_products_.scale_rows(down);
+    scale_columns(d_products_, k_factors);
+#pragma unroll
+    for (int p = 0; p < P::kKeyPanels; ++p) {
+      Sums vectors = widen<P>(P::read(shared().readers[side_][p]));
+      vectors.scale_rows(up);
+      P::write(shared().readers[side_][p], P::round(vectors));
+      d_readers_[p].scale_rows(down);
+    }
+    add_products();
+#pragma unroll
+    for (Sums& panel : d_readers_) panel.scale_rows(up);
   }
 
   TREEFOLD_DEVICE void await_readers() {

@@ -9,27 +9,37 @@
 namespace treefold::delta {
 
 template <class P, bool kBackward>
-void launch_pass(const Job& job, Stream stream) {
-  static_assert(std::max({sizeof(PrepareShared<P>), sizeof(WalkShared<P>),
-                          sizeof(GradientShared<P>)}) <= P::kSharedBytes);
-  if (job.tokens == 0) return;
-  const Arguments<P> arguments(job, kBackward);
-  const int64_t chunks = int64_t{job.chunk_count} * job.rule.key_heads;
-  const int64_t walks = int64_t{job.walk_count} * job.rule.heads * panels_in(job.rule.value_size);
-  if constexpr (!kBackward) {
-    const int pairs = pairs_in(job.rule.heads / job.rule.key_heads);
-    launch(prepare<P>, chunks * pairs, kThreads, sizeof(PrepareShared<P>), stream, arguments);
-  }
-  launch(walk<P, kBackward>, walks, kThreads, sizeof(WalkShared<P>), stream, arguments);
-  if constexpr (kBackward) {
-    launch(gradients<P>, chunks, kSides * kThreads, sizeof(GradientShared<P>), stream, arguments);
-  }
+void launch_walks(const Arguments<P>& arguments, Stream stream) {
+  static_assert(sizeof(WalkShared<P>) <= P::kSharedBytes);
+  const Job& job = arguments.job;
+  launch(walk<P, kBackward>,
+         int64_t{job.walk_count} * job.rule.heads * panels_in(job.rule.value_size), kThreads,
+         sizeof(WalkShared<P>), stream, arguments);
 }
 
-template <class Panels, int kKeySize>
+template <class P>
+void forward(const Job& job, Stream stream) {
+  static_assert(sizeof(PrepareShared<P>) <= P::kSharedBytes);
+  const Arguments<P> arguments(job, false);
+  const int pairs = job.rule.key_heads * pairs_in(job.rule.heads / job.rule.key_heads);
+  launch(prepare<P>, int64_t{job.chunk_count} * pairs, kThreads, sizeof(PrepareShared<P>), stream,
+         arguments);
+  launch_walks<P, false>(arguments, stream);
+}
+
+template <class P, class G>
+void backward(const Job& job, Stream stream) {
+  static_assert(sizeof(GradientShared<G>) <= G::kSharedBytes);
+  launch_walks<P, true>(Arguments<P>(job, true), stream);
+  launch(gradients<G>, int64_t{job.chunk_count} * job.rule.key_heads, kSides * kThreads,
+         sizeof(GradientShared<G>), stream, Arguments<G>(job, true));
+}
+
+// The gradients' kernel holds the most panels, and may need others.
+template <class Panels, int kKeySize, class GradientPanels = Panels>
 Kernels kernels_of() {
   using P = Config<Panels, kKeySize>;
-  return {launch_pass<P, false>, launch_pass<P, true>};
+  return {forward<P>, backward<P, Config<GradientPanels, kKeySize>>};
 }
 
 }  // namespace treefold::delta

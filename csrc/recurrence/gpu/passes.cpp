@@ -1,5 +1,6 @@
 #include "recurrence/gpu/passes.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "gpu/runtime.h"
@@ -32,7 +33,7 @@ Pass::Pass(Family family, const Stretches& stretches, const DeltaRule& like, boo
   counts_.forks = stretches.forks();
   counts_.chunk_count = static_cast<int32_t>(plan.chunks.size());
   counts_.walk_count = static_cast<int32_t>(walks.size());
-  counts_.slots = plan.slots;
+  counts_.slots = std::max(plan.slots, 1);  // so that the states have an address
   chunks_ = add_table(plan.chunks);
   walks_ = add_table(walks);
 
@@ -43,8 +44,8 @@ Pass::Pass(Family family, const Stretches& stretches, const DeltaRule& like, boo
   if (!backward) return;
   const size_t row = size_t{like.dtype == DType::kFloat32 ? 4U : 2U} * like.heads * like.value_size;
   errors_ = scratch_.reserve(row * stretches.tokens());
-  states_ = scratch_.reserve(row * like.key_size * plan.slots);
-  d_states_ = scratch_.reserve(row * like.key_size * plan.slots);
+  states_ = scratch_.reserve(row * like.key_size * counts_.slots);
+  d_states_ = scratch_.reserve(row * like.key_size * counts_.slots);
 }
 
 Job Pass::start(const DeltaRule& rule, const Device& device) const {
@@ -60,11 +61,13 @@ Job Pass::start(const DeltaRule& rule, const Device& device) const {
 }
 
 void Pass::forward(const DeltaRule& rule, const Device& device) const {
+  if (counts_.tokens == 0) return;
   kernels_.forward(start(rule, device), device.stream);
 }
 
 void Pass::backward(const DeltaRule& rule, const DeltaGradients& gradients, bool deterministic,
                     const Device& device) const {
+  if (counts_.tokens == 0) return;
   Job job = start(rule, device);
   job.gradients = gradients;
   job.deterministic = deterministic;

@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "recurrence/gpu/arguments.cuh"
+#include "recurrence/gpu/triangle.cuh"
 
 namespace treefold::delta {
 
@@ -15,26 +16,6 @@ inline constexpr int kHeadsAtOnce = kThreads / kChunk;
 // exp(g) is 0 in float32 below this. Raising g to it keeps -inf out of the running sum.
 inline constexpr float kLeastG = -110;
 
-struct alignas(16) Triangle {
-  float values[kChunk][kChunk + 4];  // padded, so that the rows of eight threads differ in bank
-
-  TREEFOLD_DEVICE float2& pair(int index) {
-    return reinterpret_cast<float2&>(
-        values[warp_row() + fragment_row(Sums::half_of(index))][Sums::column_of(index)]);
-  }
-
-  TREEFOLD_DEVICE Sums read() {
-    Sums sums;
-#pragma unroll
-    for (int i = 0; i < Sums::kSize; i += 2) {
-      const float2 both = pair(i);
-      sums[i] = both.x;
-      sums[i + 1] = both.y;
-    }
-    return sums;
-  }
-};
-
 template <class P>
 struct PrepareShared {
   typename P::Panel q[P::kKeyPanels], k[P::kKeyPanels];  // then the results, on their way out
@@ -42,29 +23,6 @@ struct PrepareShared {
   float q_factors[kChunk], k_factors[kChunk];
   typename P::Arrival arrival;
 };
-
-// One row of (I + L)^-1, by substitution in float32. Neighbouring keys are often nearly equal,
-// and then the powers of L that a series would take grow huge and cancel.
-TREEFOLD_DEVICE void invert_row(const Triangle& lower, int row, float (&inverse)[kChunk]) {
-  const auto eliminate = [&](int pivot) {
-#pragma unroll
-    for (int first = (kChunk - 4); first >= 0; first -= 4) {
-      if (first >= pivot) continue;
-      const float4 four = reinterpret_cast<const float4&>(lower.values[pivot][first]);
-      const float entries[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-      for (int i = 3; i >= 0; --i) {
-        if (first + i < pivot) inverse[first + i] -= inverse[pivot] * entries[i];
-      }
-    }
-  };
-  if (uniform(row) >= kWarpThreads) {
-#pragma unroll
-    for (int pivot = kChunk - 1; pivot >= kWarpThreads; --pivot) eliminate(pivot);
-  }
-#pragma unroll
-  for (int pivot = kWarpThreads - 1; pivot > 0; --pivot) eliminate(pivot);
-}
 
 template <class P>
 TREEFOLD_DEVICE void find_factors(const typename P::Panel* panels, bool normalize, float* factors) {
@@ -119,12 +77,15 @@ TREEFOLD_DEVICE auto make_scalars(const Gates& gates, const PrepareShared<P>& sh
 // Returns a head's scores, and writes the triangle that is to be inverted.
 template <class Element>
 TREEFOLD_DEVICE Sums weigh_pairs(const Sums& qk, const Sums& kk, const Scalars<Element>& scalars,
-                                 float scale, Triangle& lower) {
+                                 const DeltaRule& rule, Triangle& lower) {
   const PerToken<float> written = {scalars.beta[0] * scalars.k_factor[0],
                                    scalars.beta[1] * scalars.k_factor[1]};
   const Logarithm<Element> decays[] = {scalars.decay.at_row(0), scalars.decay.at_row(1)};
-  const float queries[] = {scalars.q_factor.at_row(0) * scale, scalars.q_factor.at_row(1) * scale};
-  const float keys[] = {scalars.k_factor.at_row(0), scalars.k_factor.at_row(1)};
+  const float queries[] = {scalars.q_factor.at_row(0) * rule.scale,
+                           scalars.q_factor.at_row(1) * rule.scale};
+  const float corrects = rule.correct ? 1 : 0;
+  const float keys[] = {scalars.k_factor.at_row(0) * corrects,
+                        scalars.k_factor.at_row(1) * corrects};
   Sums scores, pairs;
 #pragma unroll
   for (int own = 0; own < kOwnColumns; ++own) {
@@ -136,28 +97,11 @@ TREEFOLD_DEVICE Sums weigh_pairs(const Sums& qk, const Sums& kk, const Scalars<E
       const bool seen = Sums::column_of(i) <= warp_row() + fragment_row(half);
       const float weight = power_of_two(decays[half] - decay) * factor;
       scores[i] = seen ? qk[i] * queries[half] * weight : 0;
-      pairs[i] = kk[i] * keys[half] * weight;  // nothing reads the diagonal, or above it
+      pairs[i] = seen ? kk[i] * keys[half] * weight : 0;
     }
   }
-#pragma unroll
-  for (int i = 0; i < Sums::kSize; i += 2) lower.pair(i) = {pairs[i], pairs[i + 1]};
+  lower.write(pairs);
   return scores;
-}
-
-TREEFOLD_DEVICE void invert_in_place(Triangle& triangle, bool needed) {
-  const int row = threadIdx.x % kChunk;
-  float inverse[kChunk];
-#pragma unroll
-  for (int column = 0; column < kChunk; ++column) inverse[column] = column == row ? 1 : 0;
-  __syncthreads();
-  if (needed) invert_row(triangle, row, inverse);
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kChunk; i += 4) {
-    reinterpret_cast<float4&>(triangle.values[row][i]) = {inverse[i], inverse[i + 1],
-                                                          inverse[i + 2], inverse[i + 3]};
-  }
-  __syncthreads();
 }
 
 constexpr int pairs_in(int heads) { return (heads + kHeadsAtOnce - 1) / kHeadsAtOnce; }
@@ -206,11 +150,10 @@ __global__ __launch_bounds__(kThreads,
   for_heads([&](int h) {
     const auto scalars = make_scalars(gates[h], shared);
     if (warp_index() == h) scalars.store(arguments.scalars_of(head + h), chunk.begin, chunk.end);
-    const Sums scores = weigh_pairs(qk, kk, scalars, rule.scale, shared.triangles[h]);
+    const Sums scores = weigh_pairs(qk, kk, scalars, rule, shared.triangles[h]);
     P::write(shared.q[h], P::round(scores), place(arguments.scores, head + h));
   });
-  const int own = uniform(threadIdx.x / kChunk);
-  invert_in_place(shared.triangles[own], rule.correct && own < heads);
+  shared.triangles[threadIdx.x / kChunk].template invert<typename P::Element>();
   for_heads([&](int h) {
     P::write(shared.k[h], P::round(shared.triangles[h].read()), place(arguments.inverse, head + h));
   });

@@ -133,10 +133,7 @@ class Walker {
     Operand rounded = P::round(d_errors);
     Sums d_v;
     P::template multiply<false>(d_v, rounded, along_rows(in.inverse));
-    const Operand d_out = P::template read<true>(in.values);
-    Sums asked;
-#pragma unroll
-    for (int i = 0; i < Sums::kSize; ++i) asked[i] = P::value(d_out, i);
+    Sums asked = widen<P>(P::template read<true>(in.values));
     scale_columns(asked, weights.query);
     Operand queried = P::round(asked);
     P::wait(d_v);

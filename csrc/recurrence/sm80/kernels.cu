@@ -6,18 +6,19 @@
 namespace treefold::delta {
 namespace {
 
+constexpr int kKeySize = TREEFOLD_HEAD_SIZE;
+
 template <class T>
 Kernels ampere_kernels() {
-  constexpr bool kFits = sizeof(T) == 2 && TREEFOLD_HEAD_SIZE <= 128;
-  return kernels_of<std::conditional_t<kFits, AmperePanels<T>, UnstagedPanels<T>>,
-                    TREEFOLD_HEAD_SIZE>();
+  return kernels_of<AmperePanels<T>, kKeySize,
+                    std::conditional_t<kKeySize <= 128, AmperePanels<T>, UnstagedPanels<T>>>();
 }
 
 }  // namespace
 
 template <>
-Kernels kernels<Family::kSm80, TREEFOLD_HEAD_SIZE>(DType dtype) {
-  if (dtype == DType::kFloat32) return ampere_kernels<float>();
+Kernels kernels<Family::kSm80, kKeySize>(DType dtype) {
+  if (dtype == DType::kFloat32) return kernels_of<UnstagedPanels<float>, kKeySize>();
   return dtype == DType::kFloat16 ? ampere_kernels<__half>() : ampere_kernels<__nv_bfloat16>();
 }
 

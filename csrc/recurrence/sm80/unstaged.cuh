@@ -1,5 +1,6 @@
-// Panels that stay in global memory, for what shared memory cannot hold: float32, and wide keys on
-// cards before Hopper. Products keep float32's precision, and are far slower. See gpu/panel.cuh.
+// Panels that stay in global memory, for what shared memory cannot hold: float32, and the gradients
+// of wide keys on cards other than Hopper. Products run in tf32, three for one in float32, and far
+// more slowly. See gpu/panel.cuh.
 #pragma once
 
 #include "gpu/sm80/instructions.cuh"
@@ -16,9 +17,12 @@ struct Window {
   TREEFOLD_DEVICE Window transposed_if(bool transposed) const {
     return transposed ? Window{first, column_stride, row_stride, columns, rows} : *this;
   }
+  TREEFOLD_DEVICE bool empty() const { return rows <= 0 || columns <= 0; }
+  // Not for an empty window. Without a branch, many loads can be in flight.
   TREEFOLD_DEVICE float get(int row, int column) const {
-    if (row >= rows || column >= columns) return 0;
-    return static_cast<float>(first[row * row_stride + column * column_stride]);
+    const T value =
+        first[min(row, rows - 1) * row_stride + min(column, columns - 1) * column_stride];
+    return row < rows && column < columns ? static_cast<float>(value) : 0;
   }
   TREEFOLD_DEVICE void set(int row, int column, float value) const {
     if (row < rows && column < columns) {
@@ -30,6 +34,7 @@ struct Window {
 // These three are called, not inlined: unrolled at every use, they would take minutes to compile.
 template <class T>
 __device__ __noinline__ Sums read_window(Window<T> window) {
+  if (window.empty()) return {};
   Sums sums;
 #pragma unroll
   for (int i = 0; i < Sums::kSize; ++i) {
@@ -46,24 +51,10 @@ __device__ __noinline__ void write_window(Window<T> window, Sums sums) {
   }
 }
 
-// mma.sync wants terms t and t + 4 of eight from a thread. It gets 2t and 2t + 1, which is what a
-// fragment holds, on both sides.
-template <class T>
-__device__ __noinline__ Sums exact_product(Sums a, Window<T> b) {
-  Sums d;
-  d.clear();
-#pragma unroll
-  for (int depth = 0; depth < kPanel; depth += 8) {
-    const float* const four = a.values + depth / 2;
-    const int term = depth + lane() % 4 * 2;
-#pragma unroll
-    for (int column = 0; column < kPanel; column += 8) {
-      const int own = column + lane() / 4;
-      sm80::add_split_product(d.values + column / 2, {four[0], four[2], four[1], four[3]},
-                              {b.get(term, own), b.get(term + 1, own)});
-    }
-  }
-  return d;
+template <bool kExact, class T>
+__device__ __noinline__ Sums multiply_window(Sums a, Window<T> b) {
+  if (b.empty()) return {};
+  return sm80::float_product<kExact>(a, [&](int term, int column) { return b.get(term, column); });
 }
 
 template <class T>
@@ -76,7 +67,16 @@ struct UnstagedPanels : Synchronous {
   struct Panel {
     Window<T> place;
 
-    TREEFOLD_DEVICE Window<T> window() const { return place; }
+    // Each thread asks for half a row, so that the panel's cache misses overlap.
+    TREEFOLD_DEVICE Window<T> window() const {
+      const int row = threadIdx.x % kChunk;
+      const int column = threadIdx.x % kThreads / kChunk * (kPanel / 2);
+      if (row < place.rows && column < place.columns) {
+        asm volatile(
+            "prefetch.global.L1 [%0];" ::"l"(place.first + row * place.row_stride + column));
+      }
+      return place;
+    }
   };
 
   struct Buffer {
@@ -108,7 +108,8 @@ struct UnstagedPanels : Synchronous {
 
   template <bool kAdd, class Any, bool kAlongRows>
   static TREEFOLD_DEVICE void multiply(Sums& d, const Operand& a, Factor<Any, kAlongRows> b) {
-    const Sums product = exact_product(a, b.panel.window().transposed_if(!kAlongRows));
+    const Sums product =
+        multiply_window<std::is_same_v<T, float>>(a, b.panel.window().transposed_if(!kAlongRows));
 #pragma unroll
     for (int i = 0; i < Sums::kSize; ++i) d[i] = kAdd ? d[i] + product[i] : product[i];
   }

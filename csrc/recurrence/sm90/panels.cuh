@@ -16,33 +16,41 @@ struct HopperPanels : Staged<T> {
   static constexpr int kSharedBytes = sm90::kSharedBytes;
 
   // TMA stops only at the end of an axis, and a chunk may end anywhere. So rows get two axes with
-  // one stride: where the chunk ends, and the kChunk rows before that. A short chunk starts late
-  // on the second, and overhangs it.
+  // one stride. The chunk starts so late on the first that it ends where that axis does, and the
+  // second says where in the tensor that is. A third takes the first one's length off the address
+  // again, by wrapping around 2^64. The tensor's own address must stay valid: TMA may touch it.
+  static constexpr int32_t kFar = 1 << 30;
+
   static Source describe(const Tensor& tensor, int64_t rows, int heads, int size) {
-    return sm90::map_panels(static_cast<T*>(tensor.data) - kChunk * tensor.token_stride, size,
+    constexpr int64_t kWrap = (int64_t{1} << 34) / sizeof(T);
+    const int64_t stride = rows > 1 ? tensor.token_stride : size;
+    return sm90::map_panels(tensor.data, size,
                             {{heads, tensor.head_stride, 1},
-                             {kChunk, tensor.token_stride, kChunk},
-                             {rows + 1, tensor.token_stride, 1}});
+                             {kFar, stride, kChunk},
+                             {rows + 1, stride, 1},
+                             {kFar + 1, kWrap - stride % kWrap, 1}});
   }
 
 #define TREEFOLD_COORDINATES(place)                                    \
   "l"(&place.source), "r"(place.panel * kPanel), "r"(place.rows.head), \
-      "r"(kChunk - (place.rows.end - place.rows.begin)), "r"(place.rows.end)
+      "r"(kFar - (place.rows.end - place.rows.begin)), "r"(place.rows.end), "r"(kFar)
 
   static TREEFOLD_DEVICE void init(Arrival& arrival) {
-    arrival.init(1);
+    arrival.init(kWarps);
     sm90::fence_shared_writes();
   }
 
   template <class Copies>
   static TREEFOLD_DEVICE void load(Arrival& arrival, Copies copies) {
-    if (!is_copier()) return;
+    const int warp = warp_index();
+    if (warp >= kWarps || !sm90::elected()) return;
     sm90::wait_stores_read<0>();
     int bytes = 0;
     copies([&](Panel& panel, const Place<Source>& place) {
+      if (copier_of(panel) != warp) return;
       asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%5], [%0, {%1, %2, %3, %4}], [%6];" ::TREEFOLD_COORDINATES(place),
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%6], [%0, {%1, %2, %3, %4, %5}], [%7];" ::TREEFOLD_COORDINATES(place),
           "r"(shared_address(&panel)), "r"(arrival.address())
           : "memory");
       bytes += sizeof(Panel);
@@ -88,23 +96,30 @@ struct HopperPanels : Staged<T> {
   }
 
   static TREEFOLD_DEVICE void send(const Panel& panel, const Place<Source>& place) {
-    if (!is_copier()) return;
+    if (warp_index() != copier_of(panel) || !sm90::elected()) return;
+    uint64_t evict_first;  // leaves L2 to the keys, which several blocks read
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first));
     asm volatile(
-        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
+        "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
+        " [%0, {%1, %2, %3, %4, %5}], [%6], %7;\n"
         "cp.async.bulk.commit_group;" ::TREEFOLD_COORDINATES(place),
-        "r"(shared_address(&panel))
+        "r"(shared_address(&panel)), "l"(evict_first)
         : "memory");
   }
 
 #undef TREEFOLD_COORDINATES
 
-  // Until what was sent has left shared memory. The other threads learn of it at a barrier.
+  // Until what was sent has left shared memory.
   static TREEFOLD_DEVICE void await_sent() {
-    if (is_copier()) sm90::wait_stores_read<0>();
+    if (sm90::elected()) sm90::wait_stores_read<0>();
   }
 
  private:
-  static TREEFOLD_DEVICE bool is_copier() { return warp_index() == 0 && sm90::elected(); }
+  // Starting a copy holds a warp up, so the warps share that. Only the one that sent a panel can
+  // tell when it may be loaded again.
+  static TREEFOLD_DEVICE int copier_of(const Panel& panel) {
+    return shared_address(&panel) / sizeof(Panel) % kWarps;
+  }
 
   template <bool kAlongRows>
   static TREEFOLD_DEVICE auto operand(Factor<Panel, kAlongRows> factor) {
