@@ -1,5 +1,7 @@
 """Odd forests, extreme numbers and awkward memory. Also meant for compute-sanitizer."""
 
+import importlib
+
 import pytest
 import torch
 from attention_reference import (
@@ -18,7 +20,6 @@ from attention_reference import (
 )
 
 import treefold
-from treefold.attention import _ops
 
 pytestmark = on_each_device
 
@@ -29,7 +30,7 @@ TILES = [(64, 128), (80, 256), (128, 64), (128, 128), (176, 128), (192, 64)]
 @pytest.fixture(autouse=True)
 def results_start_as_nan(device, monkeypatch):
     """So that every test here fails if a kernel reads a result or leaves a part unwritten."""
-    back_end = _ops._back_end(torch.device(device))
+    back_end = importlib.import_module(f"treefold.attention._{device}")
     forward, backward = back_end.forward, back_end.backward
 
     def spoil(*tensors):

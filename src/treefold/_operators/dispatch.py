@@ -1,19 +1,33 @@
 """How an op is registered with PyTorch, and how it finds its back end."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 if TYPE_CHECKING:
     from torch._library.custom_ops import CustomOpDef
 
 # A graph that torch.compile captured by itself would replay one forest's plan for all others.
 TAGS = (torch.Tag.cudagraph_unsafe,)
+
+_bodies: dict["CustomOpDef", Callable[..., Any]] = {}
+
+
+def operator(name: str) -> Callable[[Callable[..., Any]], "CustomOpDef"]:
+    """Registers the decorated function as the op treefold::`name`."""
+
+    def register(body: Callable[..., Any]) -> "CustomOpDef":
+        op = torch.library.custom_op(f"treefold::{name}", mutates_args=(), tags=TAGS)(body)
+        _bodies[op] = body
+        return op
+
+    return register
 
 
 @cache
@@ -40,24 +54,26 @@ def differentiable(
 ) -> Callable[..., Any]:
     """Gives `forward` its derivative and `backward` none.
 
-    Returns a function that does what `forward` does, in half the time that PyTorch's generated
-    autograd wrapper takes.
+    `differentiate` takes a function that stands for `backward`, then what autograd passes. Returns
+    a function that does what `forward` does, in a fraction of the time on the host.
     """
 
     def refuse(ctx: Any, *_: Any) -> NoReturn:
         raise NotImplementedError(f"{public_name} has no second derivative (double backward)")
 
-    forward.register_autograd(differentiate, setup_context=save)
+    forward.register_autograd(partial(differentiate, backward), setup_context=save)
     backward.register_autograd(refuse)
+
+    run_backward = partial(_run, backward)
 
     class Eager(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> Any:
-            output = forward(*inputs)
+            output = _run(forward, *inputs)
             save(ctx, inputs, output)
             return output
 
-        backward = staticmethod(differentiate)
+        backward = staticmethod(partial(differentiate, run_backward))
 
     def call(*inputs: Any) -> Any:
         eager = torch.is_grad_enabled() and not torch.compiler.is_compiling()
@@ -65,3 +81,17 @@ def differentiable(
         return run(*inputs)
 
     return call
+
+
+def _run(op: "CustomOpDef", *inputs: Any) -> Any:
+    """Skips the dispatcher, and so a quarter of the host's time, unless it has something to do."""
+    traced = torch.is_grad_enabled() or torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
+    if traced or any(isinstance(x, torch.Tensor) and not _is_plain(x) for x in inputs):
+        return op(*inputs)
+    return _bodies[op](*inputs)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds its values."""
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return ordinary and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())

@@ -5,6 +5,7 @@ every forest. The first `context` tokens of that forest have their keys and valu
 and `context_v`, and no queries.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from treefold.attention._call import NO_WINDOW, Call, Gradients
 _BACK_ENDS = "treefold.attention._"
 
 
-@torch.library.custom_op("treefold::attention", mutates_args=(), tags=dispatch.TAGS)
+@dispatch.operator("attention")
 def forward(
     q: Tensor,
     k: Tensor,
@@ -46,7 +47,7 @@ def forward(
     return _kept.kept_or(compute)
 
 
-@torch.library.custom_op("treefold::attention_backward", mutates_args=(), tags=dispatch.TAGS)
+@dispatch.operator("attention_backward")
 def backward(
     d_out: Tensor,
     out: Tensor,
@@ -206,7 +207,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _differentiate(
+    backward: Callable[..., list[Tensor]], ctx: Any, d_out: Tensor | None, _: None
+) -> tuple[Tensor | None, ...]:
     if d_out is None:
         return (None,) * len(ctx.needs_input_grad)
     out, lse, *tensors = ctx.saved_tensors

@@ -4,6 +4,7 @@ The state at an entry or an exit (see `_plans`) is the last `width - 1` inputs o
 first, in float32. Both back ends are always deterministic.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +18,7 @@ from treefold.recurrence import _plans
 from treefold.recurrence._convolution_call import Call
 
 
-@torch.library.custom_op("treefold::convolution", mutates_args=(), tags=dispatch.TAGS)
+@dispatch.operator("convolution")
 def forward(
     x: Tensor,
     weight: Tensor,
@@ -34,7 +35,7 @@ def forward(
     return out, leaving
 
 
-@torch.library.custom_op("treefold::convolution_backward", mutates_args=(), tags=dispatch.TAGS)
+@dispatch.operator("convolution_backward")
 def backward(
     d_out: Tensor,
     d_leaving: Tensor | None,
@@ -179,7 +180,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(
-    ctx: Any, d_out: Tensor | None, d_leaving: Tensor | None
+    backward: Callable[..., list[Tensor]], ctx: Any, d_out: Tensor | None, d_leaving: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     tensors = ctx.saved_tensors
     if d_out is None:

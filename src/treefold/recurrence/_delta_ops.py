@@ -5,6 +5,7 @@ every forest. `_plans` explains `entering`, `exits` and `leaving`; a state is fl
 [heads, value size, key size]. Without `correct` a token's error is v itself, which is Mamba-2.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ _BACK_ENDS = "treefold.recurrence._delta_"
 _SIZE_STEP = {"cpu": 1, "cuda": 8}
 
 
-@torch.library.custom_op("treefold::delta_rule", mutates_args=(), tags=dispatch.TAGS)
+@dispatch.operator("delta_rule")
 def forward(
     q: Tensor,
     k: Tensor,
@@ -47,7 +48,7 @@ def forward(
     return _cropped(out, v), leaving, saved
 
 
-@torch.library.custom_op("treefold::delta_rule_backward", mutates_args=(), tags=dispatch.TAGS)
+@dispatch.operator("delta_rule_backward")
 def backward(
     d_out: Tensor,
     d_leaving: Tensor | None,
@@ -235,7 +236,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 
 def _differentiate(
-    ctx: Any, d_out: Tensor | None, d_leaving: Tensor | None, _: None
+    backward: Callable[..., list[Tensor]],
+    ctx: Any,
+    d_out: Tensor | None,
+    d_leaving: Tensor | None,
+    _: None,
 ) -> tuple[Tensor | None, ...]:
     saved, q, k, v, g, beta, entering = ctx.saved_tensors
     if d_out is None:
