@@ -98,6 +98,16 @@ struct Operand {
       pairs[i] = round_pair<T>(fragment[2 * i], fragment[2 * i + 1]);
     }
   }
+
+  // By a Fragment's index.
+  TREEFOLD_DEVICE float operator[](int index) const {
+    const uint32_t pair = pairs[index / 2];
+    if constexpr (std::is_same_v<T, __half>) {
+      return __half2float(__ushort_as_half(index % 2 == 0 ? pair : pair >> 16));
+    } else {
+      return __uint_as_float(index % 2 == 0 ? pair << 16 : pair & 0xffff0000);
+    }
+  }
 };
 
 template <int kColumns>

@@ -79,7 +79,7 @@ template <class P>
 TREEFOLD_DEVICE Sums widen(const typename P::Operand& operand) {
   Sums sums;
 #pragma unroll
-  for (int i = 0; i < Sums::kSize; ++i) sums[i] = P::value(operand, i);
+  for (int i = 0; i < Sums::kSize; ++i) sums[i] = operand[i];
   return sums;
 }
 

@@ -167,7 +167,7 @@ class ChunkGradients {
 #pragma unroll
     for (int i = 0; i < Sums::kSize; ++i) {
       d[i] += weights[Sums::half_of(i)] * product[i];
-      dots[Sums::half_of(i)] += P::value(own, i) * product[i];
+      dots[Sums::half_of(i)] += own[i] * product[i];
     }
   }
 
@@ -341,7 +341,7 @@ class ChunkGradients {
       const auto values = P::read(own[p]);
 #pragma unroll
       for (int i = 0; i < Sums::kSize; ++i) {
-        visit(P::value(values, i), d_readers_[p][i], Sums::half_of(i));
+        visit(values[i], d_readers_[p][i], Sums::half_of(i));
       }
     }
   }

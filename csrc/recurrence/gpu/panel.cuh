@@ -6,8 +6,9 @@
 //   Panel, Buffer          a panel of a Source, or one that a kernel computed, in shared memory
 //   Arrival, load, await   start copies of several panels; wait until they have landed
 //   multiply, wait         start d = a b or d += a b; wait for the products
-//   round, value, read     make an Operand; one of its values; a Panel as an Operand
+//   round, read            make an Operand of sums, or of a Panel
 //   write, publish, send   put an Operand in shared memory; let all see it; copy it to its Place
+//   await_sent             wait until what was sent has left shared memory
 #pragma once
 
 #include "gpu/fragment.cuh"

@@ -32,7 +32,7 @@ TREEFOLD_DEVICE void find_factors(const typename P::Panel* panels, bool normaliz
     const auto rows = P::read(panels[p]);
 #pragma unroll
     for (int i = 0; i < Sums::kSize; ++i) {
-      squares[Sums::half_of(i)] += P::value(rows, i) * P::value(rows, i);
+      squares[Sums::half_of(i)] += rows[i] * rows[i];
     }
   }
 #pragma unroll

@@ -43,15 +43,6 @@ struct Staged {
     return operand;
   }
 
-  static TREEFOLD_DEVICE float value(const Operand& operand, int index) {
-    const uint32_t pair = operand.pairs[index / 2];
-    if constexpr (std::is_same_v<T, __half>) {
-      return __half2float(__ushort_as_half(index % 2 == 0 ? pair : pair >> 16));
-    } else {
-      return __uint_as_float(index % 2 == 0 ? pair << 16 : pair & 0xffff0000);
-    }
-  }
-
   template <bool kTransposed = false>
   static TREEFOLD_DEVICE Operand read(const Panel& panel) {
     Operand operand;

@@ -96,7 +96,7 @@ class Walker {
 
     scale_columns(known, weights.key);
 #pragma unroll
-    for (int i = 0; i < Sums::kSize; ++i) known[i] += P::value(values, i);
+    for (int i = 0; i < Sums::kSize; ++i) known[i] += values[i];
     Operand residuals = P::round(known);
     P::template multiply<false>(errors, residuals, along_columns(in.inverse));
     if constexpr (kReadsQueries) scale_columns(out, weights.query);

@@ -99,7 +99,6 @@ struct UnstagedPanels : Synchronous {
   }
 
   static TREEFOLD_DEVICE Operand round(const Sums& sums) { return sums; }
-  static TREEFOLD_DEVICE float value(const Operand& operand, int index) { return operand[index]; }
 
   template <bool kTransposed = false, class Any>
   static TREEFOLD_DEVICE Operand read(const Any& panel) {
