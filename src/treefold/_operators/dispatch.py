@@ -1,7 +1,7 @@
 """How an op is registered with PyTorch, and how it finds its back end."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -19,11 +19,22 @@ TAGS = (torch.Tag.cudagraph_unsafe,)
 _bodies: dict["CustomOpDef", Callable[..., Any]] = {}
 
 
-def operator(name: str) -> Callable[[Callable[..., Any]], "CustomOpDef"]:
-    """Registers the decorated function as the op treefold::`name`."""
+def operator(
+    name: str, check: Callable[..., None] | None = None
+) -> Callable[[Callable[..., Any]], "CustomOpDef"]:
+    """Registers the decorated function as the op treefold::`name`.
+
+    `check` sees the arguments first, unless autograd passes on those of a checked forward pass.
+    """
 
     def register(body: Callable[..., Any]) -> "CustomOpDef":
-        op = torch.library.custom_op(f"treefold::{name}", mutates_args=(), tags=TAGS)(body)
+        @wraps(body)
+        def checked(*inputs: Any) -> Any:
+            if check is not None:
+                check(*inputs)
+            return body(*inputs)
+
+        op = torch.library.custom_op(f"treefold::{name}", mutates_args=(), tags=TAGS)(checked)
         _bodies[op] = body
         return op
 

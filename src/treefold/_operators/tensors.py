@@ -16,9 +16,9 @@ ALIGNMENT = 16  # bytes
 
 def aligned(tensor: Tensor) -> Tensor:
     """The tensor itself if vector loads can read its rows, else a contiguous copy."""
-    *outer, last = tensor.stride()
     rows_aligned = tensor.is_contiguous() or (
-        last == 1 and all(s > 0 and s * tensor.itemsize % ALIGNMENT == 0 for s in outer)
+        tensor.stride(-1) == 1
+        and all(s > 0 and s * tensor.itemsize % ALIGNMENT == 0 for s in tensor.stride()[:-1])
     )
     if rows_aligned and tensor.data_ptr() % ALIGNMENT == 0:
         return tensor

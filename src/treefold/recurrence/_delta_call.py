@@ -15,7 +15,7 @@ from treefold._operators.tensors import DTYPES, view
 
 @dataclass(slots=True)
 class Call:
-    """`q`, `k` and `v` have passed `aligned`; the other tensors are contiguous.
+    """`q`, `k` and `v` have passed `aligned`; all others but `g` and `beta` are contiguous.
 
     On a GPU the key size and the value size are multiples of 8.
     """
@@ -29,14 +29,16 @@ class Call:
     q: Tensor  # [tokens, key heads, key size]
     k: Tensor  # likewise
     v: Tensor  # [tokens, heads, value size]
-    g: Tensor  # [tokens, heads], float32
+    g: Tensor  # [tokens, heads]
     beta: Tensor  # likewise
     forks: Tensor  # [forks, heads, value size, key size], float32; the entries are filled in
     saved: Tensor  # [tokens, heads, bytes]; written forward, read backward
     out: Tensor | None = None  # like `v`; only the forward pass has it
 
-    def native(self) -> _core.DeltaRule:
+    def native(self, reads_gates: bool = True) -> _core.DeltaRule:
         """The same call as addresses, which are valid while this object lives."""
+        if reads_gates:
+            self.g, self.beta = self.g.float().contiguous(), self.beta.float().contiguous()
         _, key_heads, key_size = self.q.shape
         _, heads, value_size = self.v.shape
         return _core.DeltaRule(

@@ -18,10 +18,10 @@ def backward(call: Call, gradients: Gradients) -> None:
 
 
 def _run(call: Call, *arguments: Any, backward: bool) -> None:
-    q, rule = call.q, call.native()
+    q, rule = call.q, call.native(reads_gates=not backward)  # which finds them in `saved`
     family = cuda.family(q.device, q.dtype)
-    with torch.cuda.device(q.device):
-        stream = torch.cuda.current_stream()
+    with torch.cuda.device(index := q.get_device()):
+        stream = torch.cuda.current_stream(index)
         plan = cuda.uploaded(
             call.plans,
             (DeltaPass, family, q.dtype, q.shape[1:], call.v.shape[1:], backward),

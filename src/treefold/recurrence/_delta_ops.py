@@ -18,8 +18,8 @@ from treefold.recurrence._delta_call import Call, Gradients
 
 _BACK_ENDS = "treefold.recurrence._delta_"
 
-# A back end takes key and value sizes that are multiples of this. Zeros added change no result.
-_SIZE_STEP = {"cpu": 1, "cuda": 8}
+# A GPU takes key and value sizes that are multiples of this. Zeros added change no result.
+_SIZE_STEP = 8
 
 
 @dispatch.operator("delta_rule")
@@ -48,7 +48,16 @@ def forward(
     return _cropped(out, v), leaving, saved
 
 
-@dispatch.operator("delta_rule_backward")
+def _check_backward(d_out: Tensor, d_leaving: Tensor | None, saved: Tensor, *inputs: Any) -> None:
+    q, _, v, *_ = inputs
+    planned = _checked_plan(*inputs[:-2])
+    checks.check_devices("q", q, d_out=d_out, d_leaving=d_leaving, saved=saved)
+    checks.check_exactly("d_out", d_out, v.shape, v.dtype)
+    checks.check_exactly("saved", saved, _saved_shape(v), torch.uint8)
+    _plans.check_d_leaving(d_leaving, planned, _state_shape(q, v), torch.float32)
+
+
+@dispatch.operator("delta_rule_backward", _check_backward)
 def backward(
     d_out: Tensor,
     d_leaving: Tensor | None,
@@ -67,18 +76,11 @@ def backward(
 ) -> list[Tensor]:
     """Returns a gradient for each of `q` to `entering` that is given."""
     back_end = dispatch.back_end(_BACK_ENDS, "q", q.device)
-    planned = _checked_plan(q, k, v, g, beta, entering, table, exits, scale)
-    state = _state_shape(q, v)
-    checks.check_devices("q", q, d_out=d_out, d_leaving=d_leaving, saved=saved)
-    checks.check_exactly("d_out", d_out, v.shape, v.dtype)
-    checks.check_exactly("saved", saved, _saved_shape(v), torch.uint8)
-    _plans.check_d_leaving(d_leaving, planned, state, torch.float32)
-
+    planned, state = _plans.look_up(table, exits), _state_shape(q, v)
     saved = aligned(saved.contiguous())
     call = _call(planned, saved, q, k, v, g, beta, entering, scale, normalize, correct)
-    dq, dk, dv, dg, d_beta = (
-        x.new_empty(x.shape) for x in (call.q, call.k, call.v, call.g, call.beta)
-    )
+    dq, dk, dv = (x.new_empty(x.shape) for x in (call.q, call.k, call.v))
+    dg, d_beta = call.forks.new_empty(g.shape), call.forks.new_empty(g.shape)
     d_forks = torch.zeros_like(call.forks)
     _write_states(d_forks, planned.entries, d_leaving)
     if planned.tokens > 0:
@@ -164,8 +166,8 @@ def _call(
         q=q,
         k=k,
         v=v,
-        g=g.float().contiguous(),
-        beta=beta.float().contiguous(),
+        g=g,
+        beta=beta,
         forks=forks,
         saved=saved,
     )
@@ -181,7 +183,7 @@ def _saved_shape(v: Tensor) -> tuple[int, int, int]:
 
 
 def _padded(x: Tensor) -> Tensor:
-    if missing := -x.shape[2] % _SIZE_STEP[x.device.type]:
+    if x.is_cuda and (missing := -x.shape[2] % _SIZE_STEP):
         x = torch.nn.functional.pad(x, (0, missing))
     return aligned(x)
 
