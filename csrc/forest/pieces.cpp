@@ -221,15 +221,15 @@ struct Visit {
   int32_t depth;
 };
 
-// Larger families go first, so that the lists of different ranks merge with few fillers.
+// Larger subtrees go first, so that the lists of different ranks merge with few fillers.
 std::vector<Visit> depth_first(const Drafts& drafts) {
   const auto count = static_cast<int32_t>(drafts.all().size());
   std::vector<std::vector<int32_t>> children(count + 1);  // those of kNone are the roots
-  std::vector<int32_t> family(count + 1, 1);
+  std::vector<int32_t> sizes(count + 1, 1);
   for (int32_t draft = count - 1; draft >= 0; --draft) {
     const int32_t parent = drafts.of(drafts.all()[draft].anchor);
     children[parent + 1].push_back(draft);
-    family[parent + 1] += family[draft + 1];
+    sizes[parent + 1] += sizes[draft + 1];
   }
   std::vector<Visit> visits;
   for (std::vector<Visit> stack{{kNone, -1}}; !stack.empty();) {
@@ -237,7 +237,7 @@ std::vector<Visit> depth_first(const Drafts& drafts) {
     stack.pop_back();
     if (visit.draft != kNone) visits.push_back(visit);
     std::vector<int32_t>& below = children[visit.draft + 1];
-    std::ranges::stable_sort(below, {}, [&](int32_t draft) { return family[draft + 1]; });
+    std::ranges::stable_sort(below, {}, [&](int32_t draft) { return sizes[draft + 1]; });
     for (const int32_t draft : below) stack.push_back({draft, visit.depth + 1});
   }
   return visits;

@@ -26,7 +26,7 @@ struct Piece {
   std::vector<int32_t> rows;     // that end in it, ascending
 };
 
-// The pieces depth first, larger families first. Row r ends at `last_tokens[r]`, or is empty
+// The pieces depth first, larger subtrees first. Row r ends at `last_tokens[r]`, or is empty
 // (kNone) and in no piece. Takes O(tokens + rows + runs log runs).
 // Throws std::invalid_argument if more than `max_tokens` tokens belong to one row alone.
 std::vector<Piece> cut_into_pieces(const Forest& forest, std::span<const int32_t> last_tokens,
