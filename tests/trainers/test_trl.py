@@ -3,6 +3,7 @@
 import runpy
 import types
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -23,6 +24,7 @@ from trl_runs import (
     weights,
 )
 
+from treefold import _core
 from treefold.trl import GRPOTrainer
 
 
@@ -56,6 +58,13 @@ def test_qwen3_5_reaches_the_same_weights_with_each_token_computed_once(tmp_path
     model = save_qwen3_5(tmp_path / "model", vision)
     _, folded = assert_folds_alike(model, tmp_path, beta=0.1, learning_rate=0.03)
     assert folded.trained == folded.distinct_tokens()
+
+
+@pytest.mark.parametrize("top_entropy_quantile", [1.0, 0.5], ids=["one pass", "two passes"])
+def test_a_step_is_planned_once(model, tmp_path, top_entropy_quantile):
+    with mock.patch.object(_core, "cut_into_pieces", wraps=_core.cut_into_pieces) as cut:
+        run = train(GRPOTrainer, model, tmp_path, top_entropy_quantile=top_entropy_quantile)
+    assert cut.call_count == run.trainer.state.global_step == 2
 
 
 def test_with_completions_that_the_model_samples(model, tmp_path):

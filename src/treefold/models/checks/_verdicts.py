@@ -81,8 +81,9 @@ def _undisturbed(model: Model) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # Not eval(), in which some adapters merge their weights.
-        stack.enter_context(overriding([(module, "training", False) for module in model.modules]))
+        for module in model.modules:  # not eval(), in which some adapters merge their weights
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
         # Autocast would otherwise go on using the casts made here, which have no graph.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
