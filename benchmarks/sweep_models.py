@@ -61,7 +61,7 @@ EXTRA = {
         "attention_types": [[["global", "local"], 2]],
         "attention_layers": ["global", "local"] * 2,
     },
-    "kimi_linear": {"num_experts_per_token": 2},
+    "kimi_linear": {"num_experts_per_token": 2, "linear_head_dim": 16, "linear_num_heads": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
