@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -85,13 +85,18 @@ def read_mask(attention_mask: Any, shape: tuple[int, ...]) -> NDArray[np.uint8]:
             f"attention_mask: must have the shape of input_ids, {list(shape)}, "
             f"not {list(mask.shape)}"
         )
+    return read_flags(mask, lambda slot: slot // shape[1]).view(np.uint8)
+
+
+def read_flags(mask: NDArray[Any], row_of: Callable[[int], int]) -> NDArray[np.bool_]:
+    """Checks a mask's values. `row_of` gives the row of an index into the flattened mask."""
     if mask.dtype.kind not in "biuf":
         raise TypeError(f"attention_mask: must hold 0 and 1, not {mask.dtype}")
     keep: NDArray[np.bool_] = np.equal(mask, mask.dtype.type(1), order="C")
     if np.count_nonzero(keep) != np.count_nonzero(mask):
-        row, column = np.argwhere(~keep & (mask != 0))[0]
-        raise ValueError(f"attention_mask: row {row} holds {mask[row, column]}, not 0 or 1")
-    return keep.view(np.uint8)
+        at = int(np.argmax(~keep & (mask != 0)))
+        raise ValueError(f"attention_mask: row {row_of(at)} holds {mask.flat[at]}, not 0 or 1")
+    return keep
 
 
 def read_count(count: Any, name: str) -> int:

@@ -14,6 +14,8 @@ from treefold.models.plan._rows import Rows
 from treefold.recurrence._plans import entries
 
 _NO_LIMIT = 2**31 - 1
+# A large piece of padded rows has at most this many slots for each token.
+_SLOTS_PER_TOKEN, _LARGE_PIECE = 16, 2**16
 
 
 def _nothing() -> Tensor:
@@ -152,12 +154,16 @@ def _similar_rows(
 ) -> list[list[int]]:
     """Rows of similar length and one kind, shortest first. Padding counts against the budget."""
     pieces: list[list[int]] = []
+    tokens = 0  # in the last piece
     for row in sorted(filter(lengths.__getitem__, range(len(lengths))), key=lengths.__getitem__):
+        tokens += lengths[row]
+        limit = min(max_tokens or _NO_LIMIT, max(_SLOTS_PER_TOKEN * tokens, _LARGE_PIECE))
         if (
             not pieces
             or kinds[row] != kinds[pieces[-1][0]]
-            or (max_tokens is not None and (len(pieces[-1]) + 1) * lengths[row] > max_tokens)
+            or (len(pieces[-1]) + 1) * lengths[row] > limit
         ):
             pieces.append([])
+            tokens = lengths[row]
         pieces[-1].append(row)
     return pieces

@@ -13,6 +13,8 @@ from torch import Tensor
 from treefold.forest import _inputs
 from treefold.models._model import Model
 
+_Integers = NDArray[np.int64]
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -46,46 +48,48 @@ class Rows:
 def read_rows(
     model: Model, input_ids: Any, attention_mask: Any, loss_mask: Any, temperature: Any
 ) -> Rows:
-    """Ragged rows count as padded on the right."""
-    ids, real = _read_ids(input_ids, attention_mask)
-    lengths = real.sum(axis=1)
-    _check_ids(model, ids, real, lengths)
-    scored = real & (real.cumsum(axis=1) > 1)
+    """Ragged rows count as padded on the right, but never take the memory of that padding."""
+    shape, ids, slots = _read_ids(input_ids, attention_mask)
+    row_of = slots // max(shape[1], 1)
+    lengths = np.bincount(row_of, minlength=shape[0])
+    _check_ids(model, ids, slots, shape[1], lengths)
+    scored = np.diff(row_of, prepend=-1) == 0
     if loss_mask is not None:
         ragged = lengths.tolist() if attention_mask is None else None
-        scored &= _read_loss_mask(loss_mask, ids.shape, ragged)
-    temperatures = np.repeat(_read_temperature(temperature, len(ids)), lengths)
-    columns = (ids[real], scored[real], temperatures, np.flatnonzero(real))
-    return Rows((ids.shape[0], ids.shape[1]), lengths.tolist(), *map(torch.from_numpy, columns))
+        scored &= _read_loss_mask(loss_mask, shape, slots, ragged)
+    columns = (ids, scored, _read_temperature(temperature, shape[0])[row_of], slots)
+    return Rows(shape, lengths.tolist(), *map(torch.from_numpy, columns))
 
 
-def _read_ids(input_ids: Any, attention_mask: Any) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+def _read_ids(input_ids: Any, attention_mask: Any) -> tuple[tuple[int, int], _Integers, _Integers]:
+    """The batch's shape, and each token's id and slot."""
     name = "input_ids"
     rectangular = _inputs.is_rectangular(input_ids)
     batch = input_ids if rectangular else _inputs.list_rows(input_ids, name)
-    if attention_mask is not None:
-        ids = _inputs.read_padded(batch, name)
-        return ids, _inputs.read_mask(attention_mask, ids.shape).view(np.bool_)
-    if rectangular:
-        ids = _inputs.read_padded(batch, name)
-        return ids, np.ones(ids.shape, dtype=np.bool_)
+    if rectangular or attention_mask is not None:
+        padded = _inputs.read_padded(batch, name)
+        if attention_mask is None:
+            slots = np.arange(padded.size)
+        else:
+            slots = np.flatnonzero(_inputs.read_mask(attention_mask, padded.shape))
+        return (padded.shape[0], padded.shape[1]), padded.reshape(-1)[slots], slots
     rows = [_inputs.read_row(row, name, number) for number, row in enumerate(batch)]
     lengths = np.array([len(row) for row in rows], dtype=np.int64)
-    real = np.arange(lengths.max(initial=0)) < lengths[:, None]
-    ids = np.zeros(real.shape, dtype=np.int64)
-    if rows:
-        ids[real] = np.concatenate(rows)
-    return ids, real
+    width = int(lengths.max(initial=0))
+    padding_before = np.cumsum(width - lengths) - (width - lengths)
+    ids = np.concatenate([np.zeros(0, dtype=np.int64), *rows])
+    return (len(rows), width), ids, np.arange(len(ids)) + padding_before.repeat(lengths)
 
 
 def _check_ids(
-    model: Model, ids: NDArray[np.int64], real: NDArray[np.bool_], lengths: NDArray[np.int64]
+    model: Model, ids: _Integers, slots: _Integers, width: int, lengths: _Integers
 ) -> None:
-    unknown = real & ((ids < 0) | (ids >= model.vocabulary))
+    unknown = (ids < 0) | (ids >= model.vocabulary)
     if unknown.any():
-        row, column = np.argwhere(unknown)[0]
+        token = unknown.argmax()
+        row, column = divmod(slots[token], width)
         raise ValueError(
-            f"input_ids: row {row} holds {ids[row, column]} at column {column}, but the model's "
+            f"input_ids: row {row} holds {ids[token]} at column {column}, but the model's "
             f"ids run from 0 to {model.vocabulary - 1}"
         )
     limit = model.longest_row()
@@ -96,13 +100,17 @@ def _check_ids(
         )
 
 
-def _read_loss_mask(mask: Any, shape: tuple[int, ...], ragged: list[int] | None) -> Any:
-    if ragged is not None and isinstance(mask, list | tuple):
-        rows = [_inputs._as_numpy(row, "loss_mask:") for row in mask]
-        if [row.shape for row in rows] == [(length,) for length in ragged]:
-            mask = [np.pad(row, (0, shape[1] - len(row))) for row in rows]
+def _read_loss_mask(
+    mask: Any, shape: tuple[int, int], slots: _Integers, ragged: list[int] | None
+) -> NDArray[np.bool_]:
+    """One flag a token. `ragged` has the lengths of rows that the mask, too, may give unpadded."""
     try:
-        return _inputs.read_mask(mask, shape).view(np.bool_)
+        if ragged and isinstance(mask, list | tuple):
+            rows = [_inputs._as_numpy(row, "loss_mask:") for row in mask]
+            if [row.shape for row in rows] == [(length,) for length in ragged]:
+                flags = np.concatenate(rows)
+                return _inputs.read_flags(flags, lambda token: slots[token] // shape[1])
+        return _inputs.read_mask(mask, shape).reshape(-1)[slots].view(np.bool_)
     except (TypeError, ValueError) as error:
         raise type(error)(str(error).replace("attention_mask", "loss_mask", 1)) from None
 
