@@ -10,7 +10,7 @@ import torch
 from treefold._cuda import Family
 
 FAMILY_VARIABLE = "TREEFOLD_KERNELS"
-_AMPERE, _HOPPER = (8, 0), (9, 0)
+_HOPPER = (9, 0)
 
 
 def family(device: torch.device, dtype: torch.dtype) -> Family:
@@ -21,9 +21,6 @@ def family(device: torch.device, dtype: torch.dtype) -> Family:
 @cache
 def _family(device: torch.device, dtype: torch.dtype, forced: str) -> Family:
     capability = torch.cuda.get_device_capability(device)
-    if capability < _AMPERE:
-        name = torch.cuda.get_device_name(device)
-        raise ValueError(f"{device} is a {name}, but treefold needs an Ampere GPU or a newer one")
     if forced not in ("", "sm80"):
         raise ValueError(f"{FAMILY_VARIABLE}: must be sm80 or unset, not {forced!r}")
     on_wgmma = capability == _HOPPER and dtype != torch.float32 and not forced

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from treefold._operators import machine
 
 if TYPE_CHECKING:
     from torch._library.custom_ops import CustomOpDef
@@ -23,6 +24,7 @@ def operator(name: str) -> Callable[[Callable[..., Any]], "CustomOpDef"]:
     """Registers the decorated function as the op treefold::`name`."""
 
     def register(body: Callable[..., Any]) -> "CustomOpDef":
+        body = machine.explaining_faults(body)
         op = torch.library.custom_op(f"treefold::{name}", mutates_args=(), tags=TAGS)(body)
         _bodies[op] = body
         return op
@@ -37,11 +39,8 @@ def back_end(prefix: str, name: str, device: torch.device) -> ModuleType:
         raise ValueError(
             f"{name}: is on {device}, but treefold runs on the CPU and on CUDA devices"
         )
-    if device.type == "cuda" and find_spec("treefold._cuda") is None:
-        raise RuntimeError(
-            f"{name}: is on a GPU, but treefold was built for the CPU only. "
-            "Put nvcc on PATH and install it again."
-        )
+    if device.type == "cuda":
+        machine.check_gpu(name, device)
     return import_module(prefix + device.type)
 
 
