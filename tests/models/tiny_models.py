@@ -1,6 +1,7 @@
 """Tiny random models, a batch that shares prefixes, and the unfolded model as the reference."""
 
 import torch
+import torch.distributed as dist
 import transformers
 
 VOCABULARY = 97
@@ -90,7 +91,8 @@ def build(family, dtype=torch.float32, attention=None, **settings):
     attention = attention or ("eager" if family == "gemma2" else None)  # sdpa has no cap
     torch.manual_seed(0)
     auto = transformers.AutoModelForCausalLM
-    return remembering(auto.from_config(config, dtype=dtype, attn_implementation=attention)).eval()
+    model = remembering(auto.from_config(config, dtype=dtype, attn_implementation=attention)).eval()
+    return model.cuda() if dist.is_initialized() and dist.get_backend() == "nccl" else model
 
 
 def build_with_vision(**settings):
@@ -136,6 +138,8 @@ def pad(rows, side="right", value=0):
 
 def row_by_row(model, ids, mask, loss_mask=None, temperature=1.0):
     """Log-probs and entropies from the model's own logits, one unpadded row at a time."""
+    if next(model.parameters()).is_cuda:
+        ids, mask = ids.cuda(), mask.cuda()
     logprobs, entropy = torch.zeros(2, *ids.shape, device=ids.device).unbind()
     logprobs, entropy = logprobs.clone(), entropy.clone()
     temperature = torch.as_tensor(temperature).expand(len(ids))
@@ -183,7 +187,12 @@ def assert_matches(model, scores, ids, mask, **options):
 
 
 def record_calls(module):
-    """The shape of the first input of each later call."""
+    """The shape of the first input of each later call, but for those of the checks."""
     shapes = []
-    module.register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape)))
+
+    def record(_, args):
+        if torch._dynamo.eval_frame._stance.stance != "force_eager":
+            shapes.append(tuple(args[0].shape))
+
+    module.register_forward_pre_hook(record)
     return shapes

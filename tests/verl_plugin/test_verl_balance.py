@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from verl_jobs import ON, enqueued, rollouts, settings
+from verl_inputs import ON, rollouts, settings
+from verl_jobs import enqueued
 
 TWO_PROMPTS = settings("actor.ppo_mini_batch_size=2")
 

@@ -4,7 +4,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from verl import DataProto
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
-from verl_jobs import ON, rollouts, tokens
+from verl_inputs import ON, rollouts, tokens
 
 ROWS = sorted(rollouts(0), key=lambda row: row["uid"])
 

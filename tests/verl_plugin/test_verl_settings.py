@@ -5,7 +5,8 @@ import runpy
 import pytest
 import verl
 from verl.workers.engine import EngineRegistry
-from verl_jobs import ON, enqueued, rollouts, settings
+from verl_inputs import ON, rollouts, settings
+from verl_jobs import enqueued
 
 from treefold.trainers.verl import _plugin
 

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from verl_jobs import ON, PROMPTS, RESPONSES, rollouts, settings, tokens
+from verl_inputs import ON, PROMPTS, RESPONSES, rollouts, settings, tokens
 
 GRPO = settings("actor.use_kl_loss=true", "actor.kl_loss_coef=0.1", "actor.entropy_coeff=0.05")
 DAPO = settings(
