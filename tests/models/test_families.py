@@ -5,13 +5,14 @@ import warnings
 import peft
 import pytest
 import torch
-from tiny_models import EXACT, assert_matches, build, pad, record_calls, rollouts
+import transformers
+from tiny_models import EXACT, assert_matches, build, pad, record_calls, rollouts, row_by_row
 
 import treefold
 
 CAUSES = {
     "bloom": "attention interface",
-    "falcon": "attention interface",
+    "falcon": "attention",  # which skips the interface or, in later versions, gets no keywords
     "jamba": "mixes tokens",
     "llama4_text": "chunked",
     "minimax": "mixes tokens",
@@ -51,7 +52,8 @@ def test_folds_in_half_precision(family, dtype):
     model = build(family, dtype)
     logprobs = treefold.score(model, rollouts(), strict=True).logprobs
     assert logprobs.dtype == torch.float32
-    exact = treefold.score(model.float(), rollouts(), strict=True).logprobs
+    with torch.no_grad():
+        exact, _ = row_by_row(model.float(), *pad(rollouts()))
     assert (logprobs - exact).abs().mean() < 8 * torch.finfo(dtype).eps
 
 
@@ -63,6 +65,8 @@ def test_inexact_family_is_caught(family, dtype):
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_follows_the_models_own_attention_on_capping(attention):
+    if attention == "sdpa" and not transformers.Gemma2ForCausalLM._supports_sdpa:
+        pytest.skip("this Transformers refuses sdpa for a model with a cap")
     model, (ids, mask) = build("gemma2", attention=attention), pad(rollouts())
     assert_matches(model, treefold.score(model, ids, mask, entropy=True, strict=True), ids, mask)
 
