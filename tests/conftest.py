@@ -10,3 +10,9 @@ settings.load_profile("treefold")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def without_spot_check(monkeypatch):
+    """For a test that counts a model's calls."""
+    monkeypatch.setenv("TREEFOLD_SPOT_CHECK", "0")

@@ -21,7 +21,7 @@ from tiny_models import (
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from updates import assert_same_update, distinct_tokens, embedded_tokens, group
+from updates import assert_same_update, distinct_tokens, embedded_tokens, group, is_checking
 
 import treefold
 from treefold.models.mixers import _delta_rule
@@ -144,7 +144,7 @@ def test_other_callers_pass_through_and_all_is_put_back(family):
     before = [dict(vars(owner)) for owner in (home, *model.modules())]
     with model.model.layers[0].register_forward_pre_hook(meanwhile):
         treefold.score(model, rollouts(), strict=True)
-    assert torch.equal(*seen, expected)
+    assert {torch.equal(logits, expected) for logits in seen} == {True}
     assert [vars(owner) for owner in (home, *model.modules())] == before
 
 
@@ -153,9 +153,13 @@ def test_installed_kernels_are_never_called(monkeypatch):
     model, reference = build("nemotron_h").train(), build("nemotron_h")
     ids, mask = pad(rollouts())
     expected = row_by_row(reference, ids, mask)[0]
-    treefold.score(model, [[1]])
+    home = inspect.getmodule(model)
+
+    def only_in_checks(stock):  # which run the model unfolded too
+        return lambda *args, **keywords: stock(*args, **keywords) if is_checking() else 1 / 0
+
     for name in ("mamba2_split_conv1d_scan_combined", "mamba2_chunk_scan", "causal_conv1d_fn"):
-        monkeypatch.setattr(inspect.getmodule(model), name, lambda *_, **__: 1 / 0)
+        monkeypatch.setattr(home, name, only_in_checks(getattr(home, name)))
     torch.testing.assert_close(treefold.score(model, ids, mask, strict=True).logprobs, expected)
 
 

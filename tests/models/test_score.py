@@ -20,6 +20,7 @@ from tiny_models import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from updates import embedded_tokens
 
 import treefold
 from treefold.head import _head
@@ -133,23 +134,21 @@ def test_no_square_mask_and_no_batch_of_logits(family, monkeypatch):
 @torch.inference_mode()
 def test_max_tokens_bounds_every_call(family, max_tokens):
     model, (ids, mask) = build(family), pad([*rollouts(), [], *rollouts(unit=2)], "left")
-    treefold.score(model, [[1]])
-    embedded = record_calls(model.get_input_embeddings())
+    embedded = embedded_tokens(model)
     temperature = torch.linspace(0.5, 2, len(ids))
     scores = treefold.score(
         model, ids, mask, entropy=True, temperature=temperature, max_tokens=max_tokens
     )
-    assert max(rows * width for rows, width in embedded) <= max_tokens
+    assert max(embedded) <= max_tokens
     assert_matches(model, scores, ids, mask, temperature=temperature)
 
 
 def test_max_tokens_keeps_scattered_groups_together():
     model = build("qwen3").requires_grad_(False)
-    treefold.score(model, [[1]])
-    embedded = record_calls(model.get_input_embeddings())
+    embedded = embedded_tokens(model)
     rows = [[prompt] * 10 + [response] * 2 for response in range(4) for prompt in (5, 6, 7)]
     treefold.score(model, rows, max_tokens=31)
-    assert embedded == [(1, 18)] * 3
+    assert embedded == [18] * 3
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_oss"])

@@ -13,7 +13,6 @@ from tiny_models import (
     build,
     gradients,
     pad,
-    record_calls,
     rollouts,
     row_by_row,
     weighted,
@@ -132,11 +131,8 @@ def test_outer_wrapper_may_scale_and_cap():
     check(Around(build("cohere"), lambda logits: 3 * (logits / 2).tanh()))
 
 
-def test_unknown_change_to_the_logits_runs_unfolded():
-    model, (ids, mask) = Around(build("qwen3"), lambda x: x.clamp(max=1)), pad(rollouts())
-    with pytest.warns(UserWarning, match="logits"):
-        scores = treefold.score(model, ids, mask, entropy=True)
-    assert_matches(model, scores, ids, mask)
+def test_outer_wrapper_may_change_the_logits_otherwise():
+    check(Around(build("qwen3"), lambda x: x.clamp(max=1)))
 
 
 def test_changed_settings_are_noticed():
@@ -208,10 +204,12 @@ def test_model_is_left_as_it_was_after_an_exception(when, error):
     check(model)
 
 
-def test_probe_runs_once_and_keeps_no_model_alive():
-    model = build("qwen3")
+def test_probe_runs_once_and_keeps_no_model_alive(monkeypatch):
+    monkeypatch.setenv("TREEFOLD_SPOT_CHECK", "0")
+    model, embedded = build("qwen3"), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda *_: embedded.append(1))
     treefold.score(model, rollouts())
-    embedded = record_calls(model.get_input_embeddings())
+    embedded.clear()
     treefold.score(model.train(), rollouts(seed=1))
     model.gradient_checkpointing_enable()
     with torch.no_grad():

@@ -19,8 +19,9 @@ class Loss:
         return self.of(scores.logprobs, scores.entropy, rows)
 
     def of(self, logprobs, entropy, rows=slice(None)):
-        loss = (self.weights[0, rows] * logprobs).sum() + (logprobs.sum(1) / 30).square().sum()
-        return loss if entropy is None else loss + (self.weights[1, rows] * entropy).sum()
+        weights = self.weights.to(logprobs.device)[:, rows]
+        loss = (weights[0] * logprobs).sum() + (logprobs.sum(1) / 30).square().sum()
+        return loss if entropy is None else loss + (weights[1] * entropy).sum()
 
 
 def accumulated(model):
@@ -54,12 +55,17 @@ def assert_same_update(
     assert_same_gradients(dict(zip(theirs, ours.values(), strict=True)), theirs)
 
 
+def is_checking():
+    """Whether the probe or the spot check is what runs a model now."""
+    return torch._dynamo.eval_frame._stance.stance == "force_eager"
+
+
 def embedded_tokens(model):
-    """The tokens in each later call of the model, which has been probed by then."""
-    treefold.score(model, [[1]])
+    """The tokens in each later call of the model, but for those of the checks."""
     counts = []
-    embedding = model.get_input_embeddings()
-    embedding.register_forward_pre_hook(lambda _, args: counts.append(args[0].numel()))
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, args: None if is_checking() else counts.append(args[0].numel())
+    )
     return counts
 
 

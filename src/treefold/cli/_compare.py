@@ -1,7 +1,7 @@
 """`treefold compare`: the same update, unfolded and folded."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -72,9 +72,10 @@ def compare(rollouts: list[Rollout], name: str, settings: Settings, status: Stat
         model = recipe.build(device, dtype)
 
     values, advantages_text = advantages(batch)
+    runner = _Runner(model, sequences, values, status)
+    model.get_input_embeddings().register_forward_pre_hook(runner.count)  # before the probe
     with status.doing("Trying the model"):
         folded_kernel, unfolded_kernel = _try_model(model, sequences)
-    runner = _Runner(model, sequences, values, status)
     unfolded, expected = runner.run("unfolded", score_unfolded, unfolded_plan, unfolded_kernel)
     expected_gradients = take_gradients(model, torch.device("cpu"))  # out of the next peak
     folded, found = runner.run("folded", score_folded, folded_plan, folded_kernel)
@@ -152,22 +153,23 @@ class _Runner:
     sequences: list[Sequence]
     advantages: NDArray[np.float64]
     status: Status
+    tokens: list[int] = field(default_factory=list)  # in each call of the model
+
+    def count(self, _: object, inputs: tuple[torch.Tensor, ...]) -> None:
+        self.tokens.append(inputs[0].numel())
 
     def run(
         self, name: str, scorer: Scorer, plan: list[MicroBatch], kernel: str
     ) -> tuple[Way, torch.Tensor]:
         """Leaves the update's gradients in the model."""
-        tokens: list[int] = []
         with explaining_out_of_memory(name, max(part.tokens for part in plan)):
             if self.model.device.type == "cuda":  # where every new shape has a first-time cost
                 self._update(f"Warming up, {name}", scorer, plan)
             self.model.zero_grad(set_to_none=True)
-            counter = self.model.get_input_embeddings().register_forward_pre_hook(
-                lambda _, inputs: tokens.append(inputs[0].numel())
-            )
-            with counter, metered(self.model) as usage:
+            self.tokens.clear()
+            with metered(self.model) as usage:
                 logprobs = self._update(f"Updating, {name}", scorer, plan)
-        way = Way(kernel, len(plan), sum(tokens), 0, usage.seconds, usage.peak_bytes)
+        way = Way(kernel, len(plan), sum(self.tokens), 0, usage.seconds, usage.peak_bytes)
         return way, logprobs.cpu()
 
     def _update(self, label: str, scorer: Scorer, plan: list[MicroBatch]) -> torch.Tensor:

@@ -15,13 +15,13 @@ from treefold.head._kernels import FusedChunk
 
 
 def score_chunks(
-    project: Callable[[Tensor], Tensor], hidden: Tensor, chunks: list[Chunk]
+    project: Callable[[Tensor], Tensor], hidden: Tensor, chunks: list[Chunk], verify: bool
 ) -> Tensor:
     needed = upload(torch.cat([chunk.states for chunk in chunks]), hidden.device)
     parts = take_rows(hidden, needed).split([len(chunk.states) for chunk in chunks])
     scores = []
     for states, chunk in zip(parts, chunks, strict=True):
-        scorer = _Scorer(project, chunk)
+        scorer = _Scorer(project, chunk, verify and torch.is_grad_enabled())
         if torch.is_grad_enabled():
             with closing_checkpoints():
                 scores.append(checkpoint(scorer, states, use_reentrant=False))
@@ -33,7 +33,9 @@ def score_chunks(
 class _Scorer:
     """One chunk. It keeps its scores, so that a recomputation only repeats the projection."""
 
-    def __init__(self, project: Callable[[Tensor], Tensor], chunk: Chunk) -> None:
+    def __init__(self, project: Callable[[Tensor], Tensor], chunk: Chunk, verify: bool) -> None:
+        self.verify = verify
+        self.sample: Tensor | None = None
         self.project = project
         self.chunk = chunk
         self.done: tuple[FusedChunk, Tensor] | None = None
@@ -41,12 +43,26 @@ class _Scorer:
     def __call__(self, states: Tensor) -> Any:
         logits = self.project(states[None]).squeeze(0)
         self.chunk.check(logits)
+        if self.verify:
+            self._compare(logits.detach()[-1].clone())
         if not _kernels.exist_for(logits.device, logits.dtype):
             return self.chunk.to(logits.device).score_unfused(logits)
         if self.done is None:
             fused = FusedChunk(self.chunk, logits.device)
             self.done = fused, fused.forward(_kernels.dense(logits.detach()))
         return _Attach.apply(logits, *self.done)  # type: ignore[no-untyped-call]
+
+    def _compare(self, sample: Tensor) -> None:
+        if self.sample is None:
+            self.sample = sample
+            return
+        before, now = (x.float().nan_to_num(0, 0, 0) for x in (self.sample, sample))
+        rounding = max(2 * torch.finfo(sample.dtype).eps, 1e-5)
+        if (now - before).norm() > rounding * before.norm():
+            raise RuntimeError(
+                "model: its output layer gives other logits now than in the forward pass, so its "
+                "gradients cannot be recomputed; call backward() before changing what it reads"
+            )
 
 
 class _Attach(torch.autograd.Function):

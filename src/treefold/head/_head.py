@@ -38,11 +38,13 @@ def score_targets(
     vocabulary: int,
     transform: Transform,
     entropy: bool,
+    verify: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Each target's log-prob and, if asked for, the entropy of its distribution; float32.
 
     `project` turns [1, n, size] states into logits. It applies to each state of `hidden`,
-    [T, size], that some target needs, once for each temperature; and again in the backward pass.
+    [T, size], that some target needs, once for each temperature; and again in the backward pass,
+    which with `verify` waits for the device to see that it still gives the same logits.
     """
     _check(hidden, targets, vocabulary, transform)
     layer = _linear.plain_linear(project, hidden)
@@ -53,7 +55,7 @@ def score_targets(
 
     chunks, order = _plan(targets, rows, vocabulary, transform)
     if layer is None:
-        scores = _any_layer.score_chunks(project, hidden, chunks)
+        scores = _any_layer.score_chunks(project, hidden, chunks, verify)
     else:
         scores = _linear.score_chunks(layer, hidden, chunks)
     scores = torch.empty_like(scores).index_copy(1, upload(order, scores.device), scores)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from treefold import _core
 from treefold._operators import cpu
+from treefold._operators.machine import explaining_faults
 from treefold._operators.tensors import ALIGNMENT, DTYPES
 from treefold.head._chunk import Chunk
 
@@ -39,6 +40,7 @@ class FusedChunk:
         self._distributions = self.chunk.temperature.new_empty(len(chunk.states), 3)
         self._target_values = self.chunk.temperature.new_empty(len(chunk.ids))
 
+    @explaining_faults
     def forward(self, logits: Tensor) -> Tensor:
         scores = self._target_values.new_empty(2, len(self.chunk.ids))
         arguments = self._native(logits), _native_scores(scores)
@@ -51,6 +53,7 @@ class FusedChunk:
             _core.head_forward(*arguments, *cpu.resources())
         return scores
 
+    @explaining_faults
     def backward(self, logits: Tensor, d_scores: Tensor, out: Tensor) -> Tensor:
         """Writes the logits' gradient to `out`, which is laid out as they are and may be them."""
         d_scores = d_scores.contiguous()

@@ -8,6 +8,7 @@ from torch.distributed import ProcessGroup
 from treefold.forest import _inputs
 from treefold.models._job import Job, prepare
 from treefold.models._model import Model
+from treefold.models._undo import restoring
 from treefold.models.parallel import Ranks
 from treefold.models.plan import read_rows
 from treefold.models.run import LossFunction, Update, Walk
@@ -45,7 +46,8 @@ def backward(
     view = Model(model)
     ranks = Ranks(view, group)
     ranks.check_backward()  # before the ranks first talk
-    with ranks.failing_together():
+    everyone = ranks.including(sequence_group)
+    with everyone.failing_together():
         if not callable(loss_fn):
             raise TypeError(f"loss_fn: must be a function, not {type(loss_fn).__name__}")
         rows = read_rows(view, input_ids, attention_mask, loss_mask, temperature)
@@ -53,12 +55,13 @@ def backward(
         max_tokens = _inputs.read_count(max_tokens, "max_tokens")
         if not view.needs_gradients():
             raise ValueError("model: has no gradient to get; it is frozen, or under no_grad()")
-
-    with ranks.failing_together():
-        job = prepare(view, rows, max_tokens, strict=strict, sequence_group=sequence_group)
+        job = prepare(
+            view, everyone, rows, max_tokens, strict=strict, sequence_group=sequence_group
+        )
     return backward_job(job, ranks, loss_fn, entropy=entropy, keep_attention=keep_attention)
 
 
+@restoring
 def backward_job(
     job: Job, ranks: Ranks, loss_fn: LossFunction, *, entropy: bool, keep_attention: bool = False
 ) -> Tensor:

@@ -2,14 +2,14 @@
 
 import itertools
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.distributed import ProcessGroup
 
 from treefold.models import checks
 from treefold.models._model import Model
 from treefold.models._obstacle import Obstacle
-from treefold.models.parallel import check_sequence_group
+from treefold.models.parallel import Ranks, check_sequence_group
 from treefold.models.plan import Plan, Rows, folded_plan, padded_plan
 from treefold.models.readouts import LogProbs
 
@@ -29,38 +29,69 @@ class Job:
 
 def find_obstacle(model: Model) -> Obstacle | None:
     """Why `backward_job` folds no batch while the model is as it is now, if so."""
-    verdict = checks.verdict(model)
+    ranks = Ranks(model)
+    verdict = _verdict(model, ranks) if ranks.shards else checks.verdict(model)
     return verdict.balancing_obstacle(model) or _in_model(model, verdict)
 
 
-def try_folding(model: Model, rows: Rows, max_tokens: int | None) -> Job | Obstacle:
-    """For a caller that has an unfolded way of its own."""
-    verdict = checks.verdict(model)
+def try_folding(model: Model, ranks: Ranks, rows: Rows, max_tokens: int | None) -> Job | Obstacle:
+    """Like `prepare`, for a caller that has an unfolded way of its own."""
+    verdict = _verdict(model, ranks)
     plan = verdict.balancing_obstacle(model) or _try_folded_plan(model, verdict, rows, max_tokens)
-    return plan if isinstance(plan, Obstacle) else Job(model, verdict, plan)
+    job = plan if isinstance(plan, Obstacle) else Job(model, verdict, plan)
+    return _spot_check(verdict, job, model, ranks) or job
 
 
 def prepare(
     model: Model,
+    ranks: Ranks,
     rows: Rows,
     max_tokens: int | None,
     *,
     strict: bool,
     sequence_group: ProcessGroup | None = None,
 ) -> Job:
-    """What cannot be folded raises if `strict`, and otherwise runs unfolded after one warning."""
+    """What cannot be folded raises if `strict`, and otherwise runs unfolded after one warning.
+
+    All `ranks`, which include those of `sequence_group`, call this inside `failing_together`.
+    """
     if sequence_group is not None:
+        ranks.check_in()
         rotary_kinds = len(set(checks.rotary_kinds(model, [1, *rows.lengths])))
         check_sequence_group(model, rows, sequence_group, rotary_varies=rotary_kinds > 1)
-    verdict = checks.verdict(model)
+    verdict = _verdict(model, ranks)
     plan = _try_folded_plan(model, verdict, rows, max_tokens)
-    if isinstance(plan, Obstacle):
-        _report(model, plan, strict)
-        kinds = checks.rotary_kinds(model, rows.lengths)
-        if not verdict.ignores_padding:
-            kinds = [(length,) for length in rows.lengths]
-        plan = padded_plan(rows, kinds, max_tokens)
-    return Job(model, verdict, plan, sequence_group)
+    job = plan if isinstance(plan, Obstacle) else Job(model, verdict, plan, sequence_group)
+    mismatch = _spot_check(verdict, job, model, ranks)
+    outcome = mismatch or job
+    if isinstance(outcome, Job):
+        return outcome
+
+    _report(model, outcome, strict)
+    kinds = checks.rotary_kinds(model, rows.lengths)
+    if mismatch:  # the probe has missed something, so each row runs alone, to its own logits
+        kinds, verdict = [(row,) for row in range(len(kinds))], replace(verdict, transform=None)
+    elif not verdict.ignores_padding:
+        kinds = [(length,) for length in rows.lengths]
+    try:
+        return Job(model, verdict, padded_plan(rows, kinds, max_tokens), sequence_group)
+    except ValueError as error:
+        raise ValueError(f"{error}: {outcome}") from None
+
+
+def _verdict(model: Model, ranks: Ranks) -> checks.Verdict:
+    """Ranks with shards probe together, even if the model has changed on only one."""
+    again = any(ranks.gather(bool(ranks.shards) and checks.needs_probe(model)))
+    return checks.verdict(model, again=again)
+
+
+def _spot_check(
+    verdict: checks.Verdict, job: Job | Obstacle, model: Model, ranks: Ranks
+) -> Obstacle | None:
+    if isinstance(job, Obstacle):
+        return checks.spot_check(verdict, LogProbs(model, None, False), None, ranks)
+    slices = 1 if job.sequence_group is None else job.sequence_group.size()
+    return checks.spot_check(verdict, job.logprobs(entropy=False), job.plan, ranks, slices)
 
 
 def _in_model(model: Model, verdict: checks.Verdict) -> Obstacle | None:

@@ -1,5 +1,7 @@
 """Finds the parts of a user's model that scoring needs, through any wrappers."""
 
+import copy
+import functools
 import itertools
 from typing import Any
 
@@ -7,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings", "positions_embed")
+_SHARDING = {"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"}
+WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.", "deepspeed.")
 
 
 class Model:
@@ -51,6 +55,24 @@ class Model:
     def balances_experts(self) -> bool:
         return bool(getattr(self.config, "output_router_logits", False))
 
+    @functools.cached_property
+    def is_sharded(self) -> bool:
+        """Whether its weights may be whole only while it runs."""
+        kinds = set(map(type, self.modules))
+        return any(base.__name__ in _SHARDING for kind in kinds for base in kind.__mro__)
+
+    def without_ddp_or_compile(self) -> "Model":
+        """Calling DDP would change its state, and wait for ranks that may not be calling it."""
+        local = copy.copy(self)
+        while True:
+            if isinstance(local.outermost, torch._dynamo.OptimizedModule):
+                local.outermost = local.outermost._orig_mod
+            elif isinstance(local.outermost, nn.parallel.DistributedDataParallel):
+                local.outermost = local.outermost.module
+            else:
+                local.modules = local.modules[local.modules.index(local.outermost) :]
+                return local
+
     def needs_gradients(self) -> bool:
         parameters = self.outermost.parameters()
         return torch.is_grad_enabled() and any(p.requires_grad for p in parameters)
@@ -66,13 +88,27 @@ class Model:
     def __call__(self, input_ids: Tensor, attention_mask: Tensor, **keywords: Any) -> Any:
         if self.balances_experts:
             keywords["output_router_logits"] = True
-        return self.outermost(
+        outputs = self.outermost(
             input_ids=input_ids.to(self.device),
             attention_mask=attention_mask.to(self.device, torch.int64),
             use_cache=False,
             return_dict=True,
             **keywords,
         )
+        if not isinstance(getattr(outputs, "logits", None), Tensor):
+            raise ValueError(
+                f"model: {type(self.outermost).__name__} returns a {type(outputs).__name__} with "
+                "no attribute `logits`; return the Transformers model's output object"
+            )
+        return outputs
+
+
+@functools.lru_cache(maxsize=1024)
+def is_wrapper(kind: type[nn.Module]) -> bool:
+    """Whether such a module only runs another, as DDP does. Its attributes are its own affair."""
+    return str(getattr(kind.forward, "__module__", "")).startswith(WRAPPERS) or (
+        kind is torch._dynamo.OptimizedModule
+    )
 
 
 def _device(model: nn.Module, weight: Tensor) -> torch.device:

@@ -2,6 +2,13 @@
 
 from dataclasses import dataclass
 
+import torch
+
+from treefold._operators.machine import MachineError
+
+# These say nothing about a model, so no check may take them for an obstacle.
+MACHINE_FAULTS = MachineError, torch.OutOfMemoryError, torch.AcceleratorError
+
 
 @dataclass(frozen=True)
 class Obstacle:

@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from treefold.forest import _inputs
 from treefold.models._job import Job, prepare
 from treefold.models._model import Model
+from treefold.models._undo import restoring
 from treefold.models.parallel import Ranks
 from treefold.models.plan import read_rows
 from treefold.models.readouts import BalancingLoss, Scores, scatter
@@ -46,29 +47,33 @@ def score(
             get the same scores; the mean of their gradients is the batch's.
     """
     view = Model(model)
-    rows = read_rows(view, input_ids, attention_mask, loss_mask, temperature)
-    _inputs.check_flags(entropy=entropy, strict=strict, keep_attention=keep_attention)
-    if max_tokens is not None:
-        max_tokens = _inputs.read_count(max_tokens, "max_tokens")
-        if view.needs_gradients():
-            raise ValueError(
-                "max_tokens: cannot bound memory while gradients are recorded; "
-                "call score under torch.no_grad(), or use treefold.backward"
-            )
-    job = prepare(view, rows, max_tokens, strict=strict, sequence_group=sequence_group)
+    ranks = Ranks(view).in_forward_passes().including(sequence_group)
+    with ranks.failing_together():
+        rows = read_rows(view, input_ids, attention_mask, loss_mask, temperature)
+        _inputs.check_flags(entropy=entropy, strict=strict, keep_attention=keep_attention)
+        if max_tokens is not None:
+            max_tokens = _inputs.read_count(max_tokens, "max_tokens")
+            if view.needs_gradients():
+                raise ValueError(
+                    "max_tokens: cannot bound memory while gradients are recorded; "
+                    "call score under torch.no_grad(), or use treefold.backward"
+                )
+        job = prepare(view, ranks, rows, max_tokens, strict=strict, sequence_group=sequence_group)
     return score_job(job, entropy=entropy, keep_attention=keep_attention)
 
 
+@restoring
 def score_job(job: Job, *, entropy: bool, keep_attention: bool = False) -> Scores:
     model, plan, pieces = job.model, job.plan, job.plan.pieces
-    if plan.max_tokens is not None and (ranks := Ranks(model)).shards:
-        # Without backward passes, only the number of calls has to be the same.
+    if (ranks := Ranks(model)).shards:
         pieces = pieces + [plan.filler()] * (max(ranks.gather(len(pieces))) - len(pieces))
 
     readings, aux_loss = [], None
     balancing = BalancingLoss(model)
     with Walk(model, plan, keep_attention, job.sequence_group) as walk:
         for piece in pieces:
+            if piece is not pieces[0]:
+                ranks.keep_buffers()
             outputs, values = walk.forward(piece, job.logprobs(entropy))
             readings.append(values)
             if job.verdict.usual_balancing:
@@ -77,6 +82,8 @@ def score_job(job: Job, *, entropy: bool, keep_attention: bool = False) -> Score
             elif model.balances_experts:
                 aux_loss = _own_aux_loss(outputs, len(pieces))
             del outputs  # before the next piece runs
+    if not torch.is_grad_enabled():
+        ranks.reshard()
 
     rows = plan.rows
     places = plan.targets, rows.slots[rows.scored], rows.shape
@@ -86,7 +93,7 @@ def score_job(job: Job, *, entropy: bool, keep_attention: bool = False) -> Score
     }
     if aux_loss is not None:
         fields["aux_loss"] = aux_loss * 0 if len(rows.ids) == 0 else aux_loss
-    return Scores(**fields)
+    return Scores(**{name: x.to(model.device) for name, x in fields.items()})
 
 
 def _own_aux_loss(outputs: Any, pieces: int) -> Tensor | None:

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode
 from torch.utils._pytree import tree_leaves
 
 from treefold.forest import Forest
 from treefold.models._model import Model
 from treefold.models._obstacle import Obstacle
+from treefold.models._undo import Change
 from treefold.models.mixers import Fold, Inputs, Mixer, Options
 
 _UNKNOWN = "outside attention, in a way that treefold does not know"
@@ -95,6 +96,9 @@ class IndexWatch(TorchFunctionMode):
         super().__init__()
         self.audit = audit
         self.indices: dict[int, Tensor] = {}  # by id; the values keep the ids taken
+
+    def watching(self) -> Change:
+        return Change(self.__enter__, lambda: _get_current_function_mode() is self and _pop_mode())
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

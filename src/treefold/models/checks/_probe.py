@@ -1,24 +1,33 @@
 """Decides whether a model folds, by running a few tokens both ways."""
 
 import functools
-import math
 import random
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from treefold.forest import pack
 from treefold.head._chunk import Transform
 from treefold.models._model import Model
-from treefold.models._obstacle import CannotFold, Obstacle
+from treefold.models._obstacle import MACHINE_FAULTS, CannotFold, Obstacle
+from treefold.models._undo import Change, hooked
 from treefold.models.checks._audit import Audit, IndexWatch
 from treefold.models.checks._structure import layer_obstacle
 from treefold.models.plan import folded_plan, read_rows
-from treefold.models.readouts import Project, diverted, hidden_states, is_usual_balancing
+from treefold.models.readouts import (
+    REPLAYED,
+    Finish,
+    Project,
+    Reading,
+    Tail,
+    diverted,
+    hidden_states,
+    is_usual_balancing,
+)
 from treefold.models.run import Walk, call_folded
 
 # Four branches of one prefix, and a second tree: 23 tokens, a number that no other axis is likely
@@ -33,11 +42,13 @@ _STEM = CHUNK - 1
 # Folding may move the last hidden states by this many times what rounding the embeddings does.
 _TOLERANCE = 4
 
+_Read = Callable[..., Reading]
+
 
 @dataclass
 class Verdict:
     obstacle: Obstacle | None = None  # why the model does not fold
-    transform: Transform | None = None  # None if only the model itself can make its logits
+    transform: Finish = None
     usual_balancing: bool = False
     ignores_padding: bool = True
     idle: tuple[str, ...] = ()  # name prefixes of the towers, such as vision, that text skips
@@ -53,18 +64,20 @@ class Verdict:
 def probe(model: Model) -> Verdict:
     rows = _rows(model)
     result = Verdict(layer_obstacle(model))
-    outputs, hidden, result.transform = _run_unfolded(model, rows[1:])
+    result.transform, reaches_layer = _find_finish(model, rows[1:])
+    read = hidden_states if isinstance(result.transform, Transform) else _own_logits
+    outputs, unfolded = _run_unfolded(model, rows[1:], read)
     balances = model.balances_experts and isinstance(getattr(outputs, "aux_loss", None), Tensor)
     if balances:
         tokens = torch.ones(2 * rows[1:].numel())
         result.usual_balancing = is_usual_balancing(model, outputs, tokens)
 
-    if result.obstacle is None and (hidden is None or result.transform is None):
-        result.obstacle = Obstacle("its logits are not those of its output layer, scaled or capped")
+    if result.obstacle is None and not reaches_layer:
+        result.obstacle = Obstacle("its logits do not come from its output layer")
     if result.obstacle is None and balances:
         result.obstacle = result.balancing_obstacle(model)
-    if result.obstacle is None and hidden is not None:
-        result.obstacle, result.idle = _compare_folded(model, rows, hidden)
+    if result.obstacle is None:
+        result.obstacle, result.idle = _compare_folded(model, rows, unfolded["hidden"], read)
     if result.obstacle is not None:
         result.ignores_padding = _ignores_padding(model, rows)
     return result
@@ -87,30 +100,66 @@ def _rows(model: Model) -> Tensor:
     return torch.stack([*forks, other])
 
 
-def _run_unfolded(model: Model, rows: Tensor) -> tuple[Any, Tensor | None, Transform | None]:
+def _find_finish(model: Model, rows: Tensor) -> tuple[Finish, bool]:
+    """How chunks of logits can be finished, if at all; and whether the output layer runs."""
+    tail, seen = Tail(), []
+
+    def respond(project: Project, hidden: Tensor, logits: Tensor) -> Tensor:
+        seen.append(hidden)
+        return tail.start(logits)
+
+    if model.output_layer is None:
+        return None, False
+    try:
+        with diverted(model.output_layer, respond):
+            logits = model(rows, torch.ones_like(rows)).logits
+    except MACHINE_FAULTS:
+        raise
+    except (RuntimeError, IndexError, ValueError):
+        if not seen:
+            raise
+        return None, True  # it wants all of its logits
+    if not seen:
+        return None, False
+    if not tail.finish(logits):
+        return None, True
+    if (transform := tail.transform()) is not None:
+        return transform, True
+    return REPLAYED if _replays(model, rows, tail) else None, True
+
+
+def _replays(model: Model, rows: Tensor, tail: Tail) -> bool:
+    """Whether the steps that one position took are right for all, in any layout."""
+    if model.is_sharded:  # the output layer's weight is gone by the time the steps are known
+        return False
+    raw: list[Tensor] = []
+    assert model.output_layer is not None
+    with hooked(model.output_layer, lambda _, __, x: raw.append(x.clone())):
+        logits = model(rows, torch.ones_like(rows)).logits
+    try:
+        replayed = tail(raw[0].flatten(0, 1).flip(0)[None])
+    except MACHINE_FAULTS:
+        raise
+    except (RuntimeError, IndexError, ValueError):
+        return False
+    expected = logits.flatten(0, 1).flip(0)[None]
+    if len(raw) != 1 or replayed.shape != expected.shape:
+        return False
+    close = _TOLERANCE * torch.finfo(expected.dtype).eps
+    return torch.allclose(replayed.to(expected), expected, rtol=close, atol=close)
+
+
+def _run_unfolded(model: Model, rows: Tensor, read: _Read) -> Reading:
     """Runs the rows twice in one batch, the second time with embeddings off by one rounding."""
     ids = rows.repeat(2, 1)
-    states: list[Tensor] = []
-    given: list[Tensor] = []
+    with _jitter_second_half(model):
+        return read(model, lambda: model(ids, torch.ones_like(ids)))
 
-    def respond(_: Project, hidden: Tensor, logits: Tensor) -> Tensor:
-        states.append(hidden)
-        given.append(_test_logits(logits))
-        return given[0].clone()
 
-    with ExitStack() as stack:
-        stack.enter_context(_jitter_second_half(model))
-        if model.output_layer is not None:
-            stack.enter_context(diverted(model.output_layer, respond))
-        try:
-            outputs = model(ids, torch.ones_like(ids))
-        except (RuntimeError, IndexError) as error:
-            if not given or isinstance(error, torch.OutOfMemoryError):
-                raise
-            return model(ids, torch.ones_like(ids)), None, None  # it wants all of its logits
-    if not given:
-        return outputs, None, None
-    return outputs, states[0], _fit(given[0], outputs.logits)
+def _own_logits(model: Model, call: Callable[[], Any], *_: object) -> Reading:
+    """In place of the hidden states, where what follows them has to be examined too."""
+    outputs = call()
+    return Reading(outputs, {"hidden": outputs.logits.masked_fill(outputs.logits.isinf(), 0)})
 
 
 def _ignores_padding(model: Model, rows: Tensor) -> bool:
@@ -124,14 +173,13 @@ def _ignores_padding(model: Model, rows: Tensor) -> bool:
     return _gap(padded, plain) <= _TOLERANCE * _gap(jittered, plain)
 
 
-def _jitter_second_half(model: Model) -> RemovableHandle:
+def _jitter_second_half(model: Model) -> Change:
     def jitter(_: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
         noise = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0))
         noise[: len(noise) // 2] = 0
         return embeddings + embeddings * noise.to(embeddings) * _rounding(model, embeddings)
 
-    handle: RemovableHandle = model.embedding.register_forward_hook(jitter)
-    return handle
+    return hooked(model.embedding, jitter)
 
 
 def _rounding(model: Model, x: Tensor) -> float:
@@ -143,27 +191,8 @@ def _rounding(model: Model, x: Tensor) -> float:
     return max(float32, *(min(torch.finfo(dtype).eps, 2**-7) for dtype in set(dtypes)))
 
 
-def _test_logits(like: Tensor) -> Tensor:
-    """In float32, whatever the model's dtype: one tiny, one huge, and the rest in (-100, 100)."""
-    values = torch.rand(like.numel(), generator=torch.Generator().manual_seed(0)) * 200 - 100
-    values[:2] = torch.tensor([2.0**-30, 2.0**60])
-    return values.view(like.shape).to(like.device)
-
-
-def _fit(given: Tensor, returned: Tensor) -> Transform | None:
-    """The scale and cap that turn the test logits into those that the model returned."""
-    if returned.shape != given.shape:
-        return None
-    returned = returned.to(given)
-    (tiny, huge), (from_tiny, from_huge) = (x.flatten()[:2].tolist() for x in (given, returned))
-    scale = from_tiny / tiny
-    capped = from_huge != 0 and not math.isclose(from_huge, scale * huge, rel_tol=1e-3)
-    transform = Transform(scale, abs(from_huge) if capped else None)
-    return transform if torch.allclose(transform(given), returned, rtol=1e-5, atol=1e-6) else None
-
-
 def _compare_folded(
-    model: Model, rows: Tensor, unfolded: Tensor
+    model: Model, rows: Tensor, unfolded: Tensor, read: _Read
 ) -> tuple[Obstacle | None, tuple[str, ...]]:
     """What keeps the model from folding, if anything; and its idle towers."""
     packed = pack(rows)
@@ -174,14 +203,14 @@ def _compare_folded(
     modules = dict(model.causal_lm.named_modules())
     with ExitStack() as stack:
         enter = stack.enter_context
-        enter(model.embedding.register_forward_hook(lambda _, __, x: audit.poison(x)))
+        enter(hooked(model.embedding, lambda _, __, x: audit.poison(x)))
         for name, module in modules.items():
-            enter(module.register_forward_hook(functools.partial(audit.watch, name)))
+            enter(hooked(module, functools.partial(audit.watch, name)))
         try:
-            with IndexWatch(audit):
-                reading = hidden_states(model, lambda: call_folded(model, packed, audit))
+            with IndexWatch(audit).watching():
+                reading = read(model, lambda: call_folded(model, packed, audit))
             audit.check_no_leak(folded := reading.values["hidden"])
-        except torch.OutOfMemoryError:
+        except MACHINE_FAULTS:
             raise
         except CannotFold as error:
             return error.args[0], ()
@@ -197,7 +226,7 @@ def _compare_folded(
 
     obstacle = _compare_states(folded[0, index[1:]], unfolded, audit.dtype)
     if obstacle is None and audit.recurs:
-        obstacle = _compare_in_pieces(model, rows[:_BRANCHES], audit.dtype)
+        obstacle = _compare_in_pieces(model, rows[:_BRANCHES], audit.dtype, read)
     if obstacle is not None:
         return obstacle, ()
     # Whole towers only: a single module may well run in training mode and not in the probe.
@@ -207,17 +236,18 @@ def _compare_folded(
     return None, tuple(t for t in towers if not any(name.startswith(t) for name in audit.ran))
 
 
-def _compare_in_pieces(model: Model, forks: Tensor, dtype: torch.dtype) -> Obstacle | None:
+def _compare_in_pieces(
+    model: Model, forks: Tensor, dtype: torch.dtype, read: _Read
+) -> Obstacle | None:
     """One row leaves a held stem early, and the others at its end. Their last tokens count."""
     stem = forks[0, :_PREFIX].repeat(_STEM)[:_STEM]
     rows = torch.cat([stem.expand(len(forks), -1), forks], dim=1)
     rows[0, 2] = forks[1, -1]
     plan = folded_plan(read_rows(model, rows, None, None, 1.0), _STEM + _LENGTH)
     with Walk(model, plan) as walk:
-        readings = [walk.forward(p, functools.partial(hidden_states, model)) for p in plan.pieces]
+        readings = [walk.forward(p, functools.partial(read, model)) for p in plan.pieces]
     folded = torch.cat([reading.values["hidden"][0] for reading in readings])
-    _, unfolded, _ = _run_unfolded(model, rows)
-    assert unfolded is not None
+    unfolded = _run_unfolded(model, rows, read).values["hidden"]
     index = plan.states.view_as(rows)[:, _STEM:]
     return _compare_states(folded[index], unfolded[:, _STEM:], dtype, " after a held prefix")
 

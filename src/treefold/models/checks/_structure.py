@@ -8,6 +8,7 @@ from torch import nn
 
 from treefold.models._model import Model
 from treefold.models._obstacle import Obstacle
+from treefold.models.mixers import attention_obstacle
 
 # Layers of these types may hold mixers that we know. The probe finds out whether they do.
 _LAYER_TYPES = {
@@ -15,7 +16,7 @@ _LAYER_TYPES = {
     *("linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"),
     *("dense", "mlp", "moe"),  # feed-forward layers
 }
-_NOISE = re.compile("dropout|pdrop|drop_prob|drop_path|jitter|noise")
+_NOISE = re.compile("dropout|pdrop|drop_prob|drop_path|layer_?drop|stochastic_depth|jitter|noise")
 _DROPOUT = nn.modules.dropout._DropoutNd
 
 
@@ -30,7 +31,7 @@ def layer_obstacle(model: Model) -> Obstacle | None:
                 return Obstacle("its adapter adds virtual tokens to every row")
             if getattr(adapter, "alora_invocation_tokens", None):
                 return Obstacle("its adapter is activated by tokens anywhere in a row")
-    return None
+    return attention_obstacle(model)
 
 
 def noise_obstacle(model: Model, idle: tuple[str, ...]) -> Obstacle | None:

@@ -1,23 +1,27 @@
-"""Probes a model once, without disturbing it, and remembers the verdict."""
+"""Probes a model again whenever it has changed, and remembers the verdicts."""
 
-import copy
 import weakref
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-import torch
 from torch import nn
 
 from treefold.models._model import Model
 from treefold.models._obstacle import Obstacle
+from treefold.models._undo import restoring
+from treefold.models.checks._fingerprint import Place, settings
 from treefold.models.checks._probe import CHUNK, Verdict, probe
+from treefold.models.checks._undisturbed import undisturbed
 from treefold.models.run import overriding
+
+_REMEMBERED = 8  # enough for a model that alternates, as between policy and reference
 
 
 @dataclass
 class History:
-    verdicts: dict[object, Verdict] = field(default_factory=dict)
+    verdicts: dict[Hashable, Verdict] = field(default_factory=dict)
+    written: set[Place] = field(default_factory=set)  # by the forward pass itself, as a counter is
     warned: set[Obstacle] = field(default_factory=set)
 
 
@@ -28,65 +32,38 @@ def history(model: Model) -> History:
     return _histories.setdefault(model.causal_lm, History())
 
 
-def verdict(model: Model) -> Verdict:
-    """Probes again only if modules, settings or the dtype have changed."""
-    local = _without_ddp_or_compile(model)
-    verdicts, key = history(model).verdicts, _fingerprint(local)
-    if key not in verdicts:
-        with _undisturbed(local), _with_short_chunks(local):
-            verdicts[key] = probe(local)
-    return verdicts[key]
+def fingerprint(model: Model) -> Hashable:
+    """Changes with all that a forward pass depends on, but for the values of the weights."""
+    return _key(model), tuple(module.training for module in model.modules)
 
 
-def _without_ddp_or_compile(model: Model) -> Model:
-    """Calling DDP would change its state, and wait for ranks that may not be probing."""
-    local = copy.copy(model)
-    while True:
-        if isinstance(local.outermost, torch._dynamo.OptimizedModule):
-            local.outermost = local.outermost._orig_mod
-        elif isinstance(local.outermost, nn.parallel.DistributedDataParallel):
-            local.outermost = local.outermost.module
-        else:
-            local.modules = local.modules[local.modules.index(local.outermost) :]
-            return local
+def needs_probe(model: Model) -> bool:
+    return _key(model.without_ddp_or_compile()) not in history(model).verdicts
 
 
-def _fingerprint(model: Model) -> object:
-    settings = tuple(
-        (name, value)
-        for owner in (model.causal_lm, model.causal_lm.config, model.config)
-        for name, value in vars(owner).items()
-        if isinstance(value, int | float | str)
-        and name not in ("training", "use_cache", "gradient_checkpointing")
-        and not name.startswith("_")
-    )
-    # These can change the logits on their way out.
-    hooks = [len(m._forward_hooks) for m in (model.outermost, model.causal_lm)]
-    return (
-        tuple(map(type, model.modules)),
-        tuple("forward" in vars(m) for m in model.modules),  # as Liger and its like replace it
-        *hooks,
-        settings,
-        model.config._attn_implementation,
-        model.device,
-        model.first_weight.dtype,
-        torch.is_autocast_enabled(model.device.type),
-    )
+@restoring
+def verdict(model: Model, again: bool = False) -> Verdict:
+    """`again` is for a rank that must keep another company, as a sharded model runs on all."""
+    local, known = model.without_ddp_or_compile(), history(model)
+    if not again and (found := known.verdicts.get(_key(local))) is not None:
+        return found
+
+    # Not eval(), in which some adapters merge their weights.
+    evaluating = overriding([(module, "training", False) for module in local.modules])
+    with undisturbed(local), evaluating, _with_short_chunks(local):
+        before = settings(local)
+        found = probe(local)
+        after = settings(local)
+    changed = {place for place, _ in before.items() ^ after.items()}
+    known.written |= {place for place in changed if place[0] or isinstance(place[1], int)}
+    known.verdicts[_key(local)] = found
+    if len(known.verdicts) > _REMEMBERED:
+        del known.verdicts[next(iter(known.verdicts))]
+    return found
 
 
-@contextmanager
-def _undisturbed(model: Model) -> Iterator[None]:
-    gpus = {p.device for p in model.outermost.parameters() if p.is_cuda}
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.random.fork_rng(gpus))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # Not eval(), in which some adapters merge their weights.
-        stack.enter_context(overriding([(module, "training", False) for module in model.modules]))
-        # Autocast would otherwise go on using the casts made here, which have no graph.
-        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
-        yield
+def _key(model: Model) -> Hashable:
+    return frozenset(settings(model, history(model).written).items())
 
 
 def _with_short_chunks(model: Model) -> AbstractContextManager[None]:

@@ -1,13 +1,29 @@
 """The places where tokens meet, each with its adapter from Transformers to an operator."""
 
 from treefold.models._model import Model
-from treefold.models.mixers._attention import ATTENTION, attention_overrides
+from treefold.models.mixers._attention import (
+    ATTENTION,
+    attention_functions,
+    attention_obstacle,
+    attention_overrides,
+)
 from treefold.models.mixers._convolution import CONVOLUTION
 from treefold.models.mixers._delta_rule import DELTA_RULE
 from treefold.models.mixers._layers import recurrent_overrides
 from treefold.models.mixers._mixer import Context, Fold, Inputs, Mixer, Options, Override
 
-__all__ = ["MIXERS", "Context", "Fold", "Inputs", "Mixer", "Options", "Override", "stand_ins"]
+__all__ = [
+    "MIXERS",
+    "Context",
+    "Fold",
+    "Inputs",
+    "Mixer",
+    "Options",
+    "Override",
+    "attention_functions",
+    "attention_obstacle",
+    "stand_ins",
+]
 
 MIXERS = {mixer.name: mixer for mixer in (ATTENTION, CONVOLUTION, DELTA_RULE)}
 

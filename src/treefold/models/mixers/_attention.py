@@ -3,7 +3,10 @@
 The fold travels as a forward keyword, which checkpointing binds to each layer's recomputation.
 """
 
+import copy
 import functools
+import inspect
+import re
 from typing import Any, NoReturn
 
 import torch
@@ -26,6 +29,10 @@ from treefold.models.mixers._mixer import (
 _NAME = "treefold"
 # Not the property, which would also overwrite the settings of sub-configs.
 _SETTING = "_attn_implementation_internal"
+
+_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+_KNOWN = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d|kernels-community/.*flash.*")
+_TRUSTED = ("transformers.", "verl.")  # veRL's wrappers act only on keywords of its own
 
 _APPLIED = {"dropout", "scaling", "sliding_window", "softcap", "s_aux", "is_causal"}
 _IRRELEVANT = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
@@ -73,13 +80,70 @@ ATTENTION = _Attention()
 
 
 def attention_overrides(model: Model) -> list[Override]:
-    """Selects treefold's entry in the interface. Other towers, such as vision, keep their own."""
+    """Selects treefold's entry in the interface. Other towers, such as vision, keep their own.
+
+    The modules get copies of their configs, which another model in another thread may share.
+    """
     _register()
     whole = model.causal_lm.config
     towers = {type(getattr(whole, name, None)) for name in whole.sub_configs} - {type(model.config)}
-    found = (vars(module).get("config") for module in model.modules)
-    configs = {id(config): config for config in found if hasattr(config, _SETTING)}
-    return [(config, _SETTING, _NAME) for config in configs.values() if type(config) not in towers]
+    found = (model.config, *(vars(module).get("config") for module in model.modules))
+    configs = {id(config): config for config in found if config is not None}
+    copies = {
+        number: copy.copy(config)
+        for number, config in configs.items()
+        if hasattr(config, _SETTING) and type(config) not in towers
+    }
+    for settings in map(vars, copies.values()):
+        settings.update({name: copies[id(x)] for name, x in settings.items() if id(x) in copies})
+        settings[_SETTING] = _NAME
+    return [
+        (module, name, copies[id(value)])
+        for module in model.modules
+        if not copies.keys().isdisjoint(map(id, vars(module).values()))
+        for name, value in vars(module).items()
+        if id(value) in copies
+    ]
+
+
+def attention_functions(model: Model) -> list[Any]:
+    """What the model's own implementation calls, for attention and for its mask."""
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    name = model.config._attn_implementation or "eager"
+    functions = [ALL_MASK_ATTENTION_FUNCTIONS.get(name)]
+    if name == "sdpa":
+        functions.append(nn.functional.scaled_dot_product_attention)
+    for kind in dict.fromkeys(map(type, model.modules)):
+        for home in _homes(kind):
+            functions.append(home[_INTERFACE].get(name, home.get("eager_attention_forward")))
+    return [function for function in functions if function is not None]
+
+
+def attention_obstacle(model: Model) -> Obstacle | None:
+    """treefold stands in only for implementations whose meaning it knows."""
+    cure = 'treefold stands in only for Transformers\' own, such as attn_implementation="sdpa"'
+    if not _KNOWN.fullmatch(name := model.config._attn_implementation or "eager"):
+        return Obstacle(f"it has an attention function of its own ({name})", cure)
+    for function in attention_functions(model):
+        # Not __module__, which a wrapper copies from what it wraps.
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        if not inspect.isbuiltin(function) and not home.startswith(_TRUSTED):
+            own = getattr(function, "__name__", type(function).__name__)
+            return Obstacle(f"its {name} attention calls a function of its own ({own})", cure)
+    return None
+
+
+def _homes(kind: type[nn.Module]) -> list[dict[str, Any]]:
+    """The globals of those of a class's forward methods that use the attention interface."""
+    forwards = (vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
+    return [
+        function.__globals__
+        for function in map(inspect.unwrap, forwards)
+        if inspect.isfunction(function)
+        and _INTERFACE in function.__code__.co_names
+        and _INTERFACE in function.__globals__
+    ]
 
 
 class _Mask:

@@ -55,10 +55,12 @@ def causal_conv1d(
     bias: Tensor | None = None,
     activation: str | None = None,
     initial_states: Tensor | None = None,
+    dilation: int = 1,
     **_: object,
 ) -> Tensor:
     """Takes and returns [1, channels, T]."""
-    site.refuse_given(CONVOLUTION, initial_states=initial_states)
+    gaps = None if dilation == 1 else dilation
+    site.refuse_given(CONVOLUTION, initial_states=initial_states, dilation=gaps)
     if activation not in (None, "silu", "swish"):
         site.fold.refuse(Obstacle(f"its convolution's activation is {activation}, not silu"))
     (rows,) = in_one_dtype(x.squeeze(0).transpose(0, 1))

@@ -31,6 +31,8 @@ _STAND_INS: dict[str, _Function] = {
     # A fused kernel may decline, and the layer then calls the convolution and the scan.
     "mamba2_split_conv1d_scan_combined": lambda *_, **__: None,
 }
+# In later versions a layer calls these helpers, which pass its keywords on to those functions.
+_BEHIND = {"causal_conv1d_forward": "causal_conv1d_fn", "mamba2_scan_forward": "mamba2_chunk_scan"}
 
 
 def recurrent_overrides(model: Model, fold: Fold) -> list[Override]:
@@ -73,7 +75,7 @@ def _looked_up_by(forward: Any) -> list[tuple[ModuleType, str]]:
     if not inspect.isfunction(function):
         return []
     home = sys.modules.get(function.__globals__.get("__name__", ""))
-    names = _STAND_INS.keys() & function.__code__.co_names
+    names = _STAND_INS.keys() & {_BEHIND.get(name, name) for name in function.__code__.co_names}
     return [(home, name) for name in names if home and callable(getattr(home, name, None))]
 
 

@@ -75,6 +75,7 @@ class Fold:
         self.forest = forest
         self.replaces = replaces  # the model's own implementation of attention
         self.expects_graph = False  # whether gradients are recorded, and by no known checkpoint
+        self.trains = False  # whether any parameter gets a gradient
 
     def mix(self, mixer: Mixer, layer: nn.Module, inputs: Inputs, options: Options) -> Tensor:
         device = inputs[0].device

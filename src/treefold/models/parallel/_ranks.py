@@ -1,5 +1,7 @@
 """What ranks must agree on when each cuts its own batch into pieces."""
 
+import copy
+import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -21,6 +23,10 @@ _UNSUPPORTED = {
 }
 
 _Value = TypeVar("_Value")
+
+
+class _StoppedByAnother(RuntimeError):
+    """Travels in place of a rank's value, and is raised where it arrives."""
 
 
 class Ranks:
@@ -46,6 +52,28 @@ class Ranks:
     def alone(self) -> bool:
         return self.ddp is None and not self.shards
 
+    @property
+    def talk(self) -> bool:
+        return bool(self._groups)
+
+    def in_forward_passes(self) -> "Ranks":
+        """Those that meet without a backward pass. Under DDP they do only to copy buffers."""
+        ranks, ddp = copy.copy(self), self.ddp
+        if ddp is not None and not self.shards:
+            meet = ddp.will_sync_module_buffers() and not ddp._join_config.enable
+            ranks._groups = self._groups if meet else []
+        return ranks
+
+    def including(self, sequence_group: object) -> "Ranks":
+        if sequence_group is None or sequence_group in self._groups:
+            return self
+        if not isinstance(sequence_group, dist.ProcessGroup):
+            kind = type(sequence_group).__name__
+            raise TypeError(f"sequence_group: must be a process group, not {kind}")
+        ranks = copy.copy(self)
+        ranks._groups = [*self._groups, sequence_group]
+        return ranks
+
     def check_backward(self) -> None:
         for module in self.model.modules:
             for name in _class_names(module) & _UNSUPPORTED.keys():
@@ -54,30 +82,44 @@ class Ranks:
             raise ValueError("model: backward needs DDP without static_graph or the Python reducer")
 
     def gather(self, value: _Value) -> list[_Value]:
-        """Every rank's value."""
-        values = [value]
-        for group in self._groups:
-            values = gather(values, group, self.model.device)
+        """Every rank's value. Raises if one has failed instead, inside `failing_together`."""
+        values = self._exchange(value)
+        for other in values:
+            if isinstance(other, _StoppedByAnother):
+                self.reshard()
+                raise other
         return values
+
+    def check_in(self) -> None:
+        """Comes before what would wait for a rank that has failed."""
+        self.gather(None)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """An exception on one rank becomes one on all, where they would otherwise wait for it."""
+        """An exception on one rank becomes one on all, where they would otherwise wait for it.
+
+        They hear of it at their next `gather`, or at the end. It cannot be nested.
+        """
         try:
             yield
+        except _StoppedByAnother:
+            raise
         except BaseException as error:
             if self._groups and isinstance(error, Exception):
-                self.gather(f"rank {dist.get_rank()} failed with {type(error).__name__}: {error}")
+                cause = f"rank {dist.get_rank()} failed with {type(error).__name__}: {error}"
+                self._exchange(_StoppedByAnother(f"treefold stops on every rank, since {cause}"))
             self.reshard()
             raise
-        for message in self.gather(""):
-            if message:
-                self.reshard()
-                raise RuntimeError(f"treefold stops on every rank, since {message}")
+        self.check_in()
 
     def accumulating(self) -> AbstractContextManager[Any]:
         """Where DDP leaves gradients unreduced. FSDP2 reduces each pass's, to keep them sharded."""
         return nullcontext() if self.ddp is None else self.ddp.no_sync()
+
+    def keep_buffers(self) -> None:
+        """DDP would copy them in the next pass, which other ranks may not have."""
+        if self.ddp is not None:
+            self.ddp.require_forward_param_sync = False
 
     def reduce_in_backward_of(self, outputs: list[Tensor]) -> None:
         """DDP decides this in the forward pass, but the last backward pass may be the first's."""
@@ -92,6 +134,12 @@ class Ranks:
         for module in self.shards:
             if _FSDP2 in _class_names(module):
                 module.reshard()
+
+    def _exchange(self, value: _Value) -> list[_Value]:
+        values = [value]
+        for group in self._groups:
+            values = gather(values, group, self.model.device)
+        return values
 
     def _mesh_groups(self) -> list[Any]:
         if _FSDP1 in _class_names(root := self.shards[0]):
@@ -111,4 +159,9 @@ def gather(values: list[_Value], group: dist.ProcessGroup, device: torch.device)
 
 
 def _class_names(module: object) -> set[str]:
-    return {base.__name__ for base in type(module).__mro__}
+    return _names_of(type(module).__mro__)
+
+
+@functools.lru_cache(1024)  # asked of every module at each call
+def _names_of(classes: tuple[type, ...]) -> set[str]:
+    return {base.__name__ for base in classes}

@@ -23,10 +23,10 @@ from treefold.models.parallel._ranks import gather
 from treefold.models.plan import Rows
 
 
-def check_sequence_group(model: Model, rows: Rows, group: object, rotary_varies: bool) -> None:
+def check_sequence_group(
+    model: Model, rows: Rows, group: dist.ProcessGroup, rotary_varies: bool
+) -> None:
     """Whatever it raises, it raises on every rank of the group."""
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"sequence_group: must be a process group, not {type(group).__name__}")
     columns = rows.ids, rows.scored, rows.temperature, torch.tensor(rows.lengths)
     checksums = tuple(zlib.crc32(column.numpy().tobytes()) for column in columns)
     if len(set(gather([checksums], group, model.device))) > 1:

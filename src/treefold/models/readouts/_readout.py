@@ -1,7 +1,7 @@
 """Takes the hidden states at the door of the output layer, so that it never sees them all."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from treefold.head._head import Targets
 from treefold.models._model import Model
+from treefold.models._undo import hooked, restoring
 
 
 class Reading(NamedTuple):
@@ -44,31 +45,24 @@ def diverted(
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after(_: nn.Module, args: tuple[Any, ...], logits: Tensor) -> Any:
-        remove()
+        hooks.close()
         project = layer.forward if sharded else layer
-        return respond(project, states.pop(), logits.detach()) if states else None
+        return respond(project, states.pop(), logits) if states else None
 
-    def remove() -> None:
-        for handle in handles:
-            handle.remove()
-
-    handles = (
-        layer.register_forward_pre_hook(before, prepend=not sharded),
-        layer.register_forward_hook(after, prepend=sharded),
-    )
-    try:
+    with ExitStack() as hooks:
+        hooks.enter_context(hooked(layer, before, before=True, prepend=not sharded))
+        hooks.enter_context(hooked(layer, after, prepend=sharded))
         yield
-    finally:
-        remove()
 
 
+@restoring
 def hidden_states(model: Model, call: Callable[[], Any], *_: object) -> Reading:
     """The readout of the states themselves, as "hidden"."""
     values = {}
 
     def respond(_: Project, hidden: Tensor, logits: Tensor) -> Tensor:
         values["hidden"] = hidden
-        return logits
+        return logits.detach()
 
     assert model.output_layer is not None
     with diverted(model.output_layer, respond):

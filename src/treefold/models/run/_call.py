@@ -9,6 +9,7 @@ from torch import Tensor
 
 from treefold.attention._kept import KeepingLayer, keeping_contexts
 from treefold.models._model import Model
+from treefold.models._undo import restoring
 from treefold.models.mixers import Fold, Override, stand_ins
 from treefold.models.run._overrides import overriding
 
@@ -23,10 +24,12 @@ class Tokens(Protocol):
     position_ids: Tensor
 
 
+@restoring
 def call_folded(model: Model, packed: Tokens, fold: Fold, keep_attention: bool = False) -> Any:
     """The model's outputs for the packed tokens, as one row."""
     mixers = stand_ins(model, fold)
     fold.expects_graph = torch.is_grad_enabled()
+    fold.trains = model.needs_gradients()
     keep = keep_attention and fold.expects_graph
     recomputed = [*mixers, (fold, "expects_graph", False)]
     checkpoints = [
@@ -59,4 +62,11 @@ def _checkpoint(
         if keep and "context_fn" not in getattr(own, "keywords", ()):
             kw["context_fn"] = keeping_contexts
         return own(layer, *args, **kw)
-    return own(overriding(mixers)(KeepingLayer(layer) if keep else layer), *args, **kw)
+    kept = KeepingLayer(layer) if keep else layer
+
+    @restoring
+    def run(*args: Any, **keywords: Any) -> Any:
+        with overriding(mixers):
+            return kept(*args, **keywords)
+
+    return own(run, *args, **kw)

@@ -6,6 +6,7 @@ summed for a held piece join its own inside the mixer's backward pass, they need
 reentrant checkpointing would not give them.
 """
 
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -28,12 +29,24 @@ class HeldFold(Fold):
 
     def __init__(self, forest: Forest, replaces: str, ledger: Ledger) -> None:
         super().__init__(forest, replaces)
-        self._piece = ledger.number
+        self._piece, self._ledger = ledger.number, weakref.ref(ledger)
+        self._anchor = torch.zeros((), device="cpu", requires_grad=True)
 
     def mix(self, mixer: Mixer, layer: nn.Module, inputs: Inputs, options: Options) -> Tensor:
         where = self.forest._table, self._piece, getattr(layer, _LAYER)
+        if torch.is_grad_enabled():
+            constant = not any(x is not None and x.requires_grad for x in inputs)
+            if self._needs_backward(where[2], constant) and constant:
+                inputs = inputs[0] + self._anchor, *inputs[1:]
         out: Tensor = _OPERATORS[mixer.name](*where, *inputs, *options)[0]
         return out
+
+    def _needs_backward(self, layer: Tensor, constant: bool) -> bool:
+        """Trainable tokens in a held prefix get gradients through pieces that have none."""
+        if torch.compiler.is_compiling():  # one graph serves all pieces
+            return self.trains
+        ledger = self._ledger()
+        return ledger is not None and ledger.needs_backward(int(layer), constant)
 
 
 def numbered_layers(model: Model) -> AbstractContextManager[None]:

@@ -38,6 +38,7 @@ class Ledger:
             self._forks = [_part(path.owner, rows) for path, rows in above if len(rows) > 0]
         self.leaving: dict[Slot, list[Tensor]] = {}
         self.d_leaving: dict[Slot, list[Tensor]] = {}  # float32 sums over the pieces below
+        self._constant: dict[int, bool] = {}  # for a layer: whether it has no backward pass
         self.forward_is_over = False
         self._calls: Counter[tuple[str, int]] = Counter()
         self.number = new_number()
@@ -55,7 +56,18 @@ class Ledger:
             )
         return mixer.name, layer, 0
 
+    def needs_backward(self, layer: int, constant: bool) -> bool:
+        """For a mixer whose own inputs are `constant` or not."""
+        constant &= all(part.owner._constant.get(layer, False) for part in self._paths)
+        self._constant[layer] = constant and self._constant.get(layer, True)
+        return not constant
+
     def context(self, slot: Slot, table: Tensor) -> Context:
+        if any(slot not in part.owner.leaving for part in self._parts(slot)):
+            raise ValueError(
+                "model: it skipped a layer for a shared prefix and ran it for the tokens after "
+                "that, as layer drop does; turn that off, or call model.eval()"
+            )
         given = ([x[part.rows] for x in part.owner.leaving[slot]] for part in self._parts(slot))
         entering = [x[0] if len(x) == 1 else torch.cat(x) for x in zip(*given, strict=True)]
         return Context(table, entering, self._exits if self._held else None)
@@ -72,6 +84,8 @@ class Ledger:
         lengths = [part.length for part in parts]
         split = (x.split(lengths) for x in d_entering)
         for (owner, rows, _), *shares in zip(parts, *split, strict=True):
+            if owner._constant.get(slot[1]):
+                continue
             if slot not in owner.d_leaving:
                 owner.d_leaving[slot] = [
                     torch.zeros_like(x, dtype=torch.float32) for x in owner.leaving[slot]

@@ -1,9 +1,11 @@
 """Changes attributes for a while, and puts back what was there."""
 
+import functools
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
+from treefold.models._undo import Change
 from treefold.models.mixers import Override
 
 _ABSENT = object()
@@ -14,20 +16,9 @@ _values: dict[tuple[int, str], dict[object, object]] = {}
 _lock = threading.RLock()
 
 
-@contextmanager
-def overriding(overrides: Sequence[Override]) -> Iterator[None]:
+def overriding(overrides: Sequence[Override]) -> AbstractContextManager[None]:
     ticket = object()
-    try:
-        with _lock:
-            for owner, name, value in overrides:
-                before: dict[object, object] = {None: vars(owner).get(name, _ABSENT)}
-                _values.setdefault((id(owner), name), before)[ticket] = value
-                vars(owner)[name] = value
-        yield
-    finally:
-        with _lock:
-            for owner, name, _ in overrides:
-                _withdraw(owner, name, ticket)
+    return Change(*(functools.partial(step, overrides, ticket) for step in (_impose, _withdraw)))
 
 
 def replaced(owner: object, **attributes: object) -> AbstractContextManager[None]:
@@ -35,15 +26,25 @@ def replaced(owner: object, **attributes: object) -> AbstractContextManager[None
     return overriding([(owner, name, value) for name, value in attributes.items()])
 
 
-def _withdraw(owner: object, name: str, ticket: object) -> None:
-    values = _values.get((id(owner), name), {})
-    if ticket not in values:  # an interrupt came first
-        return
-    del values[ticket]
-    latest = next(reversed(values.values()))
-    if latest is _ABSENT:
-        vars(owner).pop(name, None)
-    else:
-        vars(owner)[name] = latest
-    if len(values) == 1:
-        del _values[id(owner), name]
+def _impose(overrides: Sequence[Override], ticket: object) -> None:
+    with _lock:
+        for owner, name, value in overrides:
+            before = {None: vars(owner).get(name, _ABSENT), ticket: value}
+            _values.setdefault((id(owner), name), before)[ticket] = value
+            vars(owner)[name] = value
+
+
+def _withdraw(overrides: Sequence[Override], ticket: object) -> None:
+    with _lock:
+        for owner, name, _ in overrides:
+            values = _values.get((id(owner), name))
+            if values is None:  # an interrupt came first
+                continue
+            values.pop(ticket, None)
+            latest = next(reversed(values.values()))
+            if latest is _ABSENT:
+                vars(owner).pop(name, None)
+            else:
+                vars(owner)[name] = latest
+            if len(values) == 1:
+                del _values[id(owner), name]

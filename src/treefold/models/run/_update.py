@@ -137,7 +137,7 @@ class Update:
             else:
                 targets = self.targets[tokens[scored]]
                 fields[name] = scatter(values, targets, slots, (len(ending), width))
-        return Scores(**fields)
+        return Scores(**{name: x.to(self.model.device) for name, x in fields.items()})
 
     def _close_down_to(self, depth: int) -> None:
         while len(self.stack) > depth:

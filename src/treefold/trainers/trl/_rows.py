@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from treefold.models import Job, Model, Obstacle, read_rows, replaced, try_folding
+from treefold.models import Job, Model, Obstacle, Ranks, read_rows, replaced, try_folding
 
 MicroBatch: TypeAlias = dict[str, Any]
 
@@ -48,8 +48,10 @@ class PaddedRows:
         """Scores the completions, in pieces of `max_tokens` if `bounded`."""
         loss_mask = self.mask.clone()
         loss_mask[:, : self.prompt_width] = 0
-        rows = read_rows(model, self.ids, self.mask, loss_mask, temperature)
-        return try_folding(model, rows, self.max_tokens if bounded else None)
+        ranks = Ranks(model)
+        with ranks.failing_together():
+            rows = read_rows(model, self.ids, self.mask, loss_mask, temperature)
+            return try_folding(model, ranks, rows, self.max_tokens if bounded else None)
 
 
 def _widen(x: Tensor, width: int, left: bool = False) -> Tensor:

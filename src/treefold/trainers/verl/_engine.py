@@ -90,8 +90,7 @@ class FoldingEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         """Computes each prompt once, however large its group."""
         rows = list(range(len(batch.sequences)))
         with self._autocast(model):
-            with ranks.failing_together():
-                job = self._prepare(model, batch, rows, batch.max_tokens)
+            job = self._prepare(model, batch, rows, batch.max_tokens)
             backward_job(
                 job,
                 ranks,
@@ -118,9 +117,10 @@ class FoldingEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
 
     def _prepare(self, model: Model, batch: Batch, rows: list[int], max_tokens: int | None) -> Job:
         group = self.ulysses_parallel_group
-        return prepare(
-            model, batch.read(model, rows), max_tokens, strict=True, sequence_group=group
-        )
+        ranks = Ranks(model).including(group)
+        with ranks.failing_together():
+            read = batch.read(model, rows)
+            return prepare(model, ranks, read, max_tokens, strict=True, sequence_group=group)
 
     def _autocast(self, model: Model) -> torch.autocast:
         dtype = self._autocast_dtype
