@@ -22,7 +22,15 @@ from tiny_models import (
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from updates import Loss, accumulated, assert_same_update, distinct_tokens, embedded_tokens, group
+from updates import (
+    Loss,
+    accumulated,
+    assert_same_update,
+    distinct_tokens,
+    embedded_tokens,
+    group,
+    is_checking,
+)
 
 import treefold
 from treefold.attention import _cpu
@@ -157,7 +165,9 @@ def test_nested_prefixes_do_not_deepen_the_call_stack():
     model, row = build("qwen3", num_hidden_layers=1), list(range(3, 83))
     embedded = embedded_tokens(model)
     depths = []
-    model.model.register_forward_pre_hook(lambda *_: depths.append(len(inspect.stack(0))))
+    model.model.register_forward_pre_hook(
+        lambda *_: None if is_checking() else depths.append(len(inspect.stack(0)))
+    )
     treefold.backward(model, total, [row, row], max_tokens=1)
     assert embedded == [1] * 80
     assert len(set(depths)) == 1

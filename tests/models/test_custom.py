@@ -88,8 +88,10 @@ def test_change_after_the_first_call_is_noticed(change, monkeypatch):
 
 
 def test_switch_that_a_hook_holds_is_noticed():
-    model, state = build("llama"), {"on": False}
-    model.model.norm.register_forward_hook(lambda _, __, x: shifted(x) if state["on"] else x)
+    model, state, log = build("llama"), {"on": False}, []
+    model.model.norm.register_forward_hook(
+        lambda _, __, x: log.append(x.shape) or (shifted(x) if state["on"] else x)
+    )
     treefold.score(model, rollouts(), strict=True)
     state["on"] = True
     with pytest.raises(ValueError, match="mixes tokens"):

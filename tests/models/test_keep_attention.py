@@ -16,6 +16,7 @@ from tiny_models import (
     weighted,
 )
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from updates import is_checking
 
 import treefold
 from treefold.attention import _cpu, _kept
@@ -32,7 +33,13 @@ def launches(monkeypatch):
 
 def count_launches(back_end, monkeypatch):
     seen, forward = [], back_end.forward
-    monkeypatch.setattr(back_end, "forward", lambda call: (seen.append(None), forward(call)))
+
+    def counted(call):
+        if not is_checking():
+            seen.append(None)
+        return forward(call)
+
+    monkeypatch.setattr(back_end, "forward", counted)
     return seen
 
 
@@ -77,7 +84,6 @@ def assert_right(actual, reference, batches):
 
 def launches_of_an_exact_update(model, reference, launches, batches=None, keep=True):
     batches = batches or [pad(rollouts())]
-    treefold.score(model, *batches[0], keep_attention=keep)  # the probe's launches do not count
     launches.clear()
     assert_right(gradients(model, loss_of(model, batches, keep)), reference, batches)
     return len(launches)

@@ -5,9 +5,9 @@ what they hold, not by their address: one that is made anew for each call then c
 """
 
 import functools
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from treefold.models._model import Model, is_wrapper
 from treefold.models.mixers import attention_functions
 
-# A module's id with the name of an attribute, or with the number of a hook.
+# A module's id with the name of an attribute, or with one of the things that a hook holds.
 Place: TypeAlias = tuple[int, Hashable]
 
 _DEPTH = 4  # references followed from an attribute
@@ -32,7 +32,7 @@ _IGNORED = frozenset(vars(nn.Module())) | {
 }
 
 
-def settings(model: Model, written: Container[Place] = ()) -> dict[Place, Hashable]:
+def settings(model: Model, written: Iterable[Place] = ()) -> dict[Place, Hashable]:
     """All but the training mode. `written` places are those that a forward pass itself changes."""
     describe = _Describer()
     found: dict[Place, Hashable] = {}
@@ -51,11 +51,11 @@ def settings(model: Model, written: Container[Place] = ()) -> dict[Place, Hashab
                     found[number, name] = value.item()
         if own["_forward_pre_hooks"] or own["_forward_hooks"]:
             hooks = _hooks(own["_forward_pre_hooks"], own["_forward_hooks"])
-            found.update({(number, n): describe(hook) for n, hook in enumerate(hooks)})
+            found.update(describe.hooks(number, hooks))
 
     everywhere = nn.modules.module
     hooks = _hooks(everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks)
-    found.update({(0, n): describe(hook) for n, hook in enumerate(hooks)})
+    found.update(describe.hooks(0, hooks))
     found[0, "order"] = tuple(map(id, model.modules))
     found[0, "attention"] = tuple(map(describe, attention_functions(model)))
     autocast = torch.is_autocast_enabled(kind := model.device.type)
@@ -64,12 +64,8 @@ def settings(model: Model, written: Container[Place] = ()) -> dict[Place, Hashab
         model.first_weight.dtype,
         autocast and torch.get_autocast_dtype(kind),
     )
-    # A hook that keeps notes still counts by its code.
-    for place in [place for place in found if place in written] if written else ():
-        if isinstance(place[1], int):
-            found[place] = cast(tuple[Hashable, ...], found[place])[0]
-        else:
-            del found[place]
+    for place in written:
+        found.pop(place, None)
     return found
 
 
@@ -98,6 +94,13 @@ class _Describer:
         if key not in self._seen:
             self._seen[key] = value, self._describe(value, depth)  # the value keeps its id taken
         return self._seen[key][1]
+
+    def hooks(self, owner: int, hooks: list[object]) -> Iterator[tuple[Place, Hashable]]:
+        """Part by part, so that a hook's notes do not hide its switches."""
+        for order, hook in enumerate(hooks):
+            whole = self(hook)
+            parts = whole if isinstance(whole, tuple) else (whole,)  # a hook may be a module
+            yield from (((owner, (order, parts[0], n)), part) for n, part in enumerate(parts))
 
     def _describe(self, value: Any, depth: int) -> Hashable:
         if isinstance(value, nn.Module | ModuleType):

@@ -64,15 +64,15 @@ class Verdict:
 def probe(model: Model) -> Verdict:
     rows = _rows(model)
     result = Verdict(layer_obstacle(model))
-    result.transform, reaches_layer = _find_finish(model, rows[1:])
+    result.transform, reading = _find_finish(model, rows[1:])
     read = hidden_states if isinstance(result.transform, Transform) else _own_logits
-    outputs, unfolded = _run_unfolded(model, rows[1:], read)
+    outputs, unfolded = reading or _run_unfolded(model, rows[1:], read)
     balances = model.balances_experts and isinstance(getattr(outputs, "aux_loss", None), Tensor)
     if balances:
         tokens = torch.ones(2 * rows[1:].numel())
         result.usual_balancing = is_usual_balancing(model, outputs, tokens)
 
-    if result.obstacle is None and not reaches_layer:
+    if result.obstacle is None and reading is None:
         result.obstacle = Obstacle("its logits do not come from its output layer")
     if result.obstacle is None and balances:
         result.obstacle = result.balancing_obstacle(model)
@@ -100,32 +100,36 @@ def _rows(model: Model) -> Tensor:
     return torch.stack([*forks, other])
 
 
-def _find_finish(model: Model, rows: Tensor) -> tuple[Finish, bool]:
-    """How chunks of logits can be finished, if at all; and whether the output layer runs."""
-    tail, seen = Tail(), []
+def _find_finish(model: Model, rows: Tensor) -> tuple[Finish, Reading | None]:
+    """How chunks of logits can be finished, if at all; and the unfolded pass to compare with.
 
-    def respond(project: Project, hidden: Tensor, logits: Tensor) -> Tensor:
-        seen.append(hidden)
+    There is none if the output layer is never reached.
+    """
+    tail, values = Tail(), {}
+
+    def respond(_: Project, hidden: Tensor, logits: Tensor) -> Tensor:
+        values["hidden"] = hidden
         return tail.start(logits)
 
-    if model.output_layer is None:
-        return None, False
+    def read(model: Model, call: Callable[[], Any]) -> Reading:
+        with diverted(layer, respond):
+            return Reading(call(), values)
+
+    if (layer := model.output_layer) is None:
+        return None, None
     try:
-        with diverted(model.output_layer, respond):
-            logits = model(rows, torch.ones_like(rows)).logits
-    except MACHINE_FAULTS:
-        raise
-    except (RuntimeError, IndexError, ValueError):
-        if not seen:
+        reading = _run_unfolded(model, rows, read)
+        known = bool(values) and tail.finish(reading.outputs.logits)
+    except (RuntimeError, IndexError, ValueError) as error:
+        if not values or isinstance(error, MACHINE_FAULTS):
             raise
-        return None, True  # it wants all of its logits
-    if not seen:
-        return None, False
-    if not tail.finish(logits):
-        return None, True
-    if (transform := tail.transform()) is not None:
-        return transform, True
-    return REPLAYED if _replays(model, rows, tail) else None, True
+        known = False  # it wants all of its logits
+    if not values:
+        return None, None
+    if known and (transform := tail.transform()) is not None:
+        return transform, reading
+    finish: Finish = REPLAYED if known and _replays(model, rows, tail) else None
+    return finish, _run_unfolded(model, rows, _own_logits)
 
 
 def _replays(model: Model, rows: Tensor, tail: Tail) -> bool:

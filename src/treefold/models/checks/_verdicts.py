@@ -55,7 +55,7 @@ def verdict(model: Model, again: bool = False) -> Verdict:
         found = probe(local)
         after = settings(local)
     changed = {place for place, _ in before.items() ^ after.items()}
-    known.written |= {place for place in changed if place[0] or isinstance(place[1], int)}
+    known.written |= {place for place in changed if place[0] or isinstance(place[1], tuple)}
     known.verdicts[_key(local)] = found
     if len(known.verdicts) > _REMEMBERED:
         del known.verdicts[next(iter(known.verdicts))]
