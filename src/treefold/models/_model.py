@@ -103,7 +103,6 @@ class Model:
         return outputs
 
 
-@functools.lru_cache(maxsize=1024)
 def is_wrapper(kind: type[nn.Module]) -> bool:
     """Whether such a module only runs another, as DDP does. Its attributes are its own affair."""
     return str(getattr(kind.forward, "__module__", "")).startswith(WRAPPERS) or (

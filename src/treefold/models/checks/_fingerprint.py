@@ -7,7 +7,7 @@ what they hold, not by their address: one that is made anew for each call then c
 import functools
 from collections.abc import Hashable, Iterable, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
@@ -153,7 +153,7 @@ def _parts(value: Any, outermost: bool) -> Iterator[object]:
                         yield x
                     elif isinstance(x, FunctionType):  # by its code alone, as there are many
                         yield id(x.__code__)
-    elif _is_open(type(value)):
+    elif _is_open(cast(Hashable, type(value))):
         for name, x in tuple(getattr(value, "__dict__", {}).items()):
             if name not in _IGNORED:
                 yield x
@@ -169,7 +169,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_open(kind: type) -> bool:
+def _is_open(kind: Any) -> bool:
     """Whether the attributes of such an object are settings."""
     if hasattr(kind, "_attn_implementation"):  # a config
         return True

@@ -112,10 +112,11 @@ def _find_finish(model: Model, rows: Tensor) -> tuple[Finish, Reading | None]:
         return tail.start(logits)
 
     def read(model: Model, call: Callable[[], Any]) -> Reading:
-        with diverted(layer, respond):
+        assert model.output_layer is not None
+        with diverted(model.output_layer, respond):
             return Reading(call(), values)
 
-    if (layer := model.output_layer) is None:
+    if model.output_layer is None:
         return None, None
     try:
         reading = _run_unfolded(model, rows, read)

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,7 @@ def undisturbed(model: Model) -> Iterator[None]:
                 afterwards(module.reshard)  # FSDP2 leaves its root whole for a backward pass
         modules = (module for module in model.modules if not is_wrapper(type(module)))
         states = [_State(module, model.is_sharded) for module in modules]
-        afterwards(lambda: [state.restore() for state in states])
+        afterwards(_restore, states)
         yield
 
 
@@ -110,7 +110,12 @@ class _State:
         ]
 
 
-def _is_state(x: object) -> bool:
+def _restore(states: list[_State]) -> None:
+    for state in states:
+        state.restore()
+
+
+def _is_state(x: object) -> TypeGuard[Tensor]:
     if type(x) is not Tensor or x.is_meta or x.layout != torch.strided:
         return False
     return x.is_floating_point() or x.numel() <= _LARGEST_TABLE

@@ -94,7 +94,8 @@ def attention_overrides(model: Model) -> list[Override]:
         for number, config in configs.items()
         if hasattr(config, _SETTING) and type(config) not in towers
     }
-    for settings in map(vars, copies.values()):
+    for config in copies.values():
+        settings: dict[str, Any] = config.__dict__
         settings.update({name: copies[id(x)] for name, x in settings.items() if id(x) in copies})
         settings[_SETTING] = _NAME
     return [
