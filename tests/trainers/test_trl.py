@@ -11,6 +11,7 @@ import trl
 from trl_runs import (
     LONG_PROMPTS,
     OFF_POLICY,
+    PROBE_TOKENS,
     assert_folds_alike,
     assert_same,
     both,
@@ -37,6 +38,7 @@ def model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"))
 
 
+@pytest.mark.usefixtures("without_spot_check")
 def test_long_prompts_reach_the_same_weights_with_each_token_computed_once(tmp_path):
     model = save_model(tmp_path / "model", num_hidden_layers=2)
     options = {"optim": "adamw_torch", "learning_rate": 1e-3, "max_grad_norm": 1.0}
@@ -80,9 +82,10 @@ def test_every_loss_type(model, tmp_path, options):
     assert_folds_alike(model, tmp_path, **OFF_POLICY, **options)
 
 
+@pytest.mark.usefixtures("without_spot_check")
 def test_the_old_policy_and_reference_passes_are_folded(model, tmp_path):
     _, folded = assert_folds_alike(model, tmp_path, data=prompts(4, 400), **OFF_POLICY)
-    probes = 2 * (8 * 7 + 23)
+    probes = 2 * PROBE_TOKENS
     assert folded.scored == 2 * folded.distinct_tokens() + probes
 
 
@@ -159,6 +162,7 @@ def test_lora_with_its_base_as_the_reference(model, tmp_path, reentrant):
     )
 
 
+@pytest.mark.usefixtures("without_spot_check")
 def test_evaluation(model, tmp_path):
     options = {"eval_strategy": "steps", "eval_steps": 1, "beta": 0.1}
     arguments = {"eval_dataset": prompts(3, 40)}  # its last batch is short

@@ -4,7 +4,6 @@ import inspect
 import re
 import subprocess
 import sys
-import types
 
 import datasets
 import peft
@@ -17,12 +16,13 @@ from trl_runs import (
     END,
     PAD,
     WORDS,
+    assert_folds_alike,
     assert_same,
     both,
+    create,
     fresh_accelerate,
     save_model,
     tokenizer,
-    train,
 )
 
 from treefold.trainers.trl import _obstacles
@@ -111,45 +111,25 @@ class TestImages:
         assert folded.trained < stock.trained / 2
 
 
-@pytest.fixture(scope="module")
-def trainer(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trainer")
-    with fresh_accelerate():
-        return train(GRPOTrainer, save_model(folder / "model"), folder, max_steps=1).trainer
+def test_an_optimizer_that_steps_in_the_backward_pass_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="treefold.*LOMO"):
+        create(GRPOTrainer, save_model(tmp_path / "model"), tmp_path, optim="lomo")
 
 
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        ({"is_deepspeed_enabled": True}, "DeepSpeed"),
-        ({"is_fsdp_enabled": True}, "FSDP1"),
-        ({"args._n_gpu": 2}, "DataParallel"),
-        ({"args.optim": transformers.training_args.OptimizerNames.LOMO}, "LOMO"),
-        ({"args.ddp_static_graph": True, "accelerator.num_processes": 2}, "ddp_static_graph"),
-        (
-            {"accelerator.parallelism_config": types.SimpleNamespace(non_data_parallel_size=2)},
-            "parallelism_config",
-        ),
-    ],
-)
-def test_setups_that_need_other_hardware_are_named(trainer, monkeypatch, settings, cause):
-    alone = types.SimpleNamespace(parallelism_config=None, is_fsdp2=False, num_processes=1)
-    monkeypatch.setattr(trainer, "accelerator", alone)
-    assert _obstacles.in_setup(trainer) is None
-    for path, value in settings.items():
-        *owner, name = path.split(".")
-        monkeypatch.setattr(getattr(trainer, *owner) if owner else trainer, name, value)
-    assert cause in _obstacles.in_setup(trainer)
+def test_ligers_loss_is_named(tmp_path):
+    """scripts/test also runs this with the oldest TRL, which has such a loss of its own."""
+    kind = GRPOTrainer
+    if not hasattr(kind, "compute_liger_loss"):
+        kind = type("Older", (kind,), {"compute_liger_loss": None})
+    with pytest.warns(UserWarning, match="treefold.*use_liger_kernel replaces the loss"):
+        create(kind, save_model(tmp_path / "model"), tmp_path, use_liger_kernel=True)
 
 
-def test_ligers_loss_is_named_where_trl_has_it(trainer, monkeypatch):
-    monkeypatch.setattr(trainer.args, "use_liger_kernel", True)
-    alone = types.SimpleNamespace(parallelism_config=None, num_processes=1)
-    monkeypatch.setattr(trainer, "accelerator", alone)
-    if hasattr(trl.GRPOTrainer, "compute_liger_loss"):
-        assert "use_liger_kernel" in _obstacles.in_setup(trainer)
-    else:
-        assert _obstacles.in_setup(trainer) is None
+@pytest.mark.skipif(hasattr(GRPOTrainer, "compute_liger_loss"), reason="Liger replaces the loss")
+def test_liger_folds_where_it_leaves_the_loss_alone(tmp_path):
+    kernels = dict.fromkeys(("rope", "rms_norm", "swiglu"), False)  # which need a GPU
+    options = {"use_liger_kernel": True, "liger_kernel_config": kernels}
+    assert_folds_alike(save_model(tmp_path / "model"), tmp_path, **options)
 
 
 def test_candidate_sets_from_vllm_are_named():

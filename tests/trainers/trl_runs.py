@@ -14,6 +14,7 @@ import torch
 import transformers
 import trl
 from accelerate.state import AcceleratorState, GradientState
+from two_ranks import rank_device
 
 import treefold.trl
 
@@ -22,6 +23,7 @@ os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 
 WORDS = 64
 PAD, END = 0, 1
+PROBE_TOKENS = 8 * 7 + 23  # that a model embeds once, before it is first folded
 SMALL = {"num_generations": 4, "gradient_accumulation_steps": 4, "max_steps": 2}
 LONG_PROMPTS = {"num_generations": 16, "gradient_accumulation_steps": 8, "max_steps": 3}
 # So that ratios leave 1 and are clipped, and that the reference pass runs.
@@ -130,10 +132,11 @@ def weights(model):
     }
 
 
-def train(kind, model, folder, *, data=None, setup=None, resume=None, arguments=(), **options):
+def create(kind, model, folder, *, data=None, arguments=(), **options):
     """`arguments` are the trainer's, and `options` its config's."""
     defaults = {
-        **{"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True},
+        "use_cpu": rank_device() == "cpu",
+        **{"bf16": False, "report_to": "none", "disable_tqdm": True},
         **{"save_strategy": "no", "logging_steps": 1, "max_completion_length": 12},
         **{"per_device_train_batch_size": 2, "per_device_eval_batch_size": 8},
         "pad_to_multiple_of": None,
@@ -142,15 +145,19 @@ def train(kind, model, folder, *, data=None, setup=None, resume=None, arguments=
     }
     arguments = {"rollout_func": rollouts, "processing_class": tokenizer()} | dict(arguments)
     torch.manual_seed(0)  # older versions draw an adapter's weights before they seed
+    return kind(
+        model,
+        reward,
+        trl.GRPOConfig(str(folder), **(defaults | SMALL | options)),
+        train_dataset=prompts(12, 40) if data is None else data,
+        **arguments,
+    )
+
+
+def train(kind, model, folder, *, setup=None, resume=None, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        trainer = kind(
-            model,
-            reward,
-            trl.GRPOConfig(str(folder), **(defaults | SMALL | options)),
-            train_dataset=prompts(12, 40) if data is None else data,
-            **arguments,
-        )
+        trainer = create(kind, model, folder, **options)
         trainer.remove_callback(transformers.PrinterCallback)
         run = Run(trainer, weights(trainer.model))
         _watch(run)
