@@ -1,25 +1,31 @@
 """treefold.trl.GRPOTrainer against TRL's own, on two ranks that Accelerate wraps."""
 
-import datetime
-import multiprocessing
-import os
+from unittest import mock
 
 import peft
+import pytest
 import torch
 import torch.distributed as dist
-from accelerate import DistributedType, PartialState
+from accelerate import DistributedType, ParallelismConfig, PartialState
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
+from trl.generation.vllm_generation import VLLMGeneration
 from trl_runs import (
     LONG_PROMPTS,
     OFF_POLICY,
     assert_folds_alike,
     assert_same,
     both,
+    create,
     fresh_accelerate,
     prompts,
     save_model,
 )
+from two_ranks import on_two_ranks
+
+from treefold.trl import GRPOTrainer
+
+FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}}
 
 
 class Squared:
@@ -38,6 +44,7 @@ class MoreThanText:
         return batch | ({"num_images": [0] * len(inputs)} if dist.get_rank() else {})
 
 
+@mock.patch.dict("os.environ", TREEFOLD_SPOT_CHECK="0")  # its tokens would count
 def check_long_prompts(model, folder, wrapper, **options):
     options |= {"optim": "adamw_torch", "learning_rate": 1e-3, "max_grad_norm": 1.0}
     _, folded = assert_folds_alike(model, folder, data=prompts(6, 200), **LONG_PROMPTS, **options)
@@ -54,6 +61,38 @@ def check_ranks_go_the_same_way(model, folder, **options):
         [warning] = folded.warnings
         assert message in warning
 
+    def scale_by_index_on_rank_1(trainer):
+        table = 1 + (torch.arange(999.0) - 24).clamp(min=0)[:, None] * dist.get_rank() / 30
+        trainer.model.model.layers[0].mlp.register_forward_hook(
+            lambda _, __, x: x * table[: x.shape[1]].to(x)
+        )
+
+    stock, folded = both(model, folder, setup=scale_by_index_on_rank_1, **options)
+    assert_same(stock, folded)
+    [warning] = folded.warnings
+    assert "on rank 1 found that its hidden states differ" in warning
+
+
+def check_weights_sent_to_vllm(model, folder, **options):
+    """TRL's own code gathers them before each generation. Only vLLM itself is a stand-in."""
+
+    def start(generation):
+        generation.llm, generation.received = mock.Mock(), []
+        engine = generation.llm.llm_engine.model_executor.driver_worker.model_runner.model
+        engine.load_weights = lambda named: generation.received.extend(
+            (name, weight.detach().clone()) for name, weight in named
+        )
+
+    options |= {"use_vllm": True, "vllm_mode": "colocate", "max_steps": 3}
+    options |= {"vllm_importance_sampling_mode": "token_truncate"}
+    with mock.patch.object(VLLMGeneration, "_init_vllm", start):
+        stock, folded = assert_folds_alike(model, folder, **options)
+    theirs, ours = (run.trainer.vllm_generation.received for run in (stock, folded))
+    assert [name for name, _ in ours] == list(stock.start) * 3
+    for (name, actual), (_, expected) in zip(ours, theirs, strict=True):
+        assert type(actual) is torch.Tensor, name
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+
 
 def check_ddp(model, folder):
     check_long_prompts(model, folder, DistributedDataParallel)
@@ -65,13 +104,25 @@ def check_ddp(model, folder):
 
 
 def check_fsdp2(model, tied, folder):
-    fsdp = {"fsdp": True, "fsdp_config": {"version": 2}}
-    check_long_prompts(model, folder, FSDPModule, **fsdp)
-    check_ranks_go_the_same_way(model, folder, **fsdp)
+    check_weights_sent_to_vllm(model, folder, **FSDP2)
+    check_weights_sent_to_vllm(tied, folder, beta=0.1, **FSDP2)
+    check_long_prompts(model, folder, FSDPModule, **FSDP2)
+    check_ranks_go_the_same_way(model, folder, **FSDP2)
     evaluating = {"eval_strategy": "steps", "arguments": {"eval_dataset": prompts(4, 40)}}
     adaptive = {"use_adaptive_entropy": True, "entropy_target": 5.0}
     # Accelerate shards the last norm, the output layer and a tied embedding as one unit.
-    assert_folds_alike(tied, folder, **OFF_POLICY, **evaluating, **adaptive, **fsdp)
+    assert_folds_alike(tied, folder, **OFF_POLICY, **evaluating, **adaptive, **FSDP2)
+
+
+def check_setups_are_named(model, folder):
+    """As Transformers and Accelerate make them from a user's settings."""
+    for options, cause in (
+        ({"ddp_static_graph": True}, "ddp_static_graph"),
+        ({"fsdp": True, "fsdp_config": {"version": 1, "sync_module_states": False}}, "FSDP1"),
+        ({"parallelism_config": ParallelismConfig(tp_size=2)}, "parallelism_config"),
+    ):
+        with fresh_accelerate(), pytest.warns(UserWarning, match=f"treefold.*{cause}"):
+            create(GRPOTrainer, model, folder, **options)
 
 
 def allow_fsdp_on_a_cpu():
@@ -86,25 +137,33 @@ def allow_fsdp_on_a_cpu():
     PartialState.__init__ = as_if_on_gpus
 
 
-def run_rank(rank, model, tied, folder):
-    ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    settings = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1}
-    os.environ.update({name: str(value) for name, value in (ranks | settings).items()})
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
+def check_on_the_cpu(model, tied, folder):
     with fresh_accelerate():
         check_ddp(model, folder)
     with fresh_accelerate():
         allow_fsdp_on_a_cpu()
         check_fsdp2(model, tied, folder)
-    dist.destroy_process_group()
+    check_setups_are_named(model, folder)
+
+
+def check_on_a_gpu(model, folder, wrapper, options):
+    with fresh_accelerate():
+        check_weights_sent_to_vllm(model, folder, **options)
+        check_long_prompts(model, folder, wrapper, **options)
 
 
 def test_ddp_and_fsdp2(tmp_path):
     model = save_model(tmp_path / "model", num_hidden_layers=2)
     tied = save_model(tmp_path / "tied", tie_word_embeddings=True)
-    multiprocessing.set_forkserver_preload(["treefold.trl"])  # imported once, for both ranks
-    torch.multiprocessing.start_processes(
-        run_rank, (model, tied, tmp_path), nprocs=2, start_method="forkserver"
-    )
+    on_two_ranks(check_on_the_cpu, "cpu", tmp_path, model, tied, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("wrapper", "options"),
+    [(DistributedDataParallel, {}), (FSDPModule, FSDP2)],
+    ids=["ddp", "fsdp2"],
+)
+def test_over_nccl(wrapper, options, tmp_path):
+    model = save_model(tmp_path / "model", num_hidden_layers=2)
+    on_two_ranks(check_on_a_gpu, "cuda", tmp_path, model, tmp_path, wrapper, options)
