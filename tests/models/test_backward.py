@@ -108,7 +108,9 @@ def test_keep_attention_runs_the_kernel_once_a_layer_and_piece(reentrant, monkey
     model, (ids, mask) = training("qwen3", reentrant), pad(rollouts())
     loss, embedded = Loss(ids.shape), embedded_tokens(model)
     launches, forward = [], _cpu.forward
-    monkeypatch.setattr(_cpu, "forward", lambda call: launches.append(forward(call)))
+    monkeypatch.setattr(
+        _cpu, "forward", lambda call: (forward(call), is_checking() or launches.append(None))
+    )
     treefold.backward(model, loss, ids, mask, max_tokens=9, entropy=True, keep_attention=True)
     assert len(launches) == 2 * len(embedded) > 2
     ours = accumulated(model)

@@ -116,6 +116,7 @@ class Largest(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
+@pytest.mark.usefixtures("without_spot_check")  # which runs a row with the model's own attention
 def test_no_square_mask_and_no_batch_of_logits(family, monkeypatch):
     monkeypatch.setattr(_head, "CPU_CHUNK_LOGITS", 50 * 1000)
     model = build(family, vocab_size=1000, **{"n_positions": 700} if family == "gpt2" else {})
