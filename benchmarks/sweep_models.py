@@ -4,7 +4,8 @@
 
 Each type runs in a process of its own, under a time and a memory limit. Log-probs and gradients
 are compared with those of the model's own logits, one unpadded row at a time, whether or not the
-model folds. The status is 1 if `score` gave a wrong number or failed on a model that runs.
+model folds. The status is 1 if `score` gave a wrong number, failed on a model that runs, or raised
+an alarm in its spot check.
 """
 
 import argparse
@@ -164,6 +165,8 @@ def check(model_type, dtype):
         float((actual[0] - expected[0]).abs().max()),
         float((actual[1] - expected[1]).norm() / expected[1].norm()),
     )
+    if "spot check" in cause:  # no stock model has a fault that only it can see
+        return WRONG, cause, gaps
     # In half precision the gaps are mostly rounding; that sweep shows whether the verdicts hold.
     if dtype == torch.float32 and not all(gap < 1e-4 for gap in gaps):
         return WRONG, cause or FOLDED, gaps

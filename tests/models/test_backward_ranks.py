@@ -1,8 +1,5 @@
 """treefold.backward on two ranks whose forests differ, or of which one has none."""
 
-import datetime
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,6 +15,7 @@ from tiny_models import (
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from two_ranks import on_two_ranks
 from updates import Loss, accumulated, group
 
 import treefold
@@ -35,7 +33,7 @@ def training(reentrant, family="qwen3", **settings):
 
 
 def shard(model, head_apart=True):
-    mesh = dist.init_device_mesh("cpu", (2,))
+    mesh = dist.init_device_mesh(model.device.type, (2,))
     for module in (*model.model.layers, *[model.lm_head] * head_apart, model):
         fully_shard(module, mesh=mesh)
     return model
@@ -147,11 +145,7 @@ def check_refusals():
         update(DistributedDataParallel(build("qwen3"), static_graph=True), PAIRS[0])
 
 
-def run_rank(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
+def run_rank():
     check_ddp(reentrant=True, gradient_as_bucket_view=True)
     check_ddp(reentrant=False, find_unused_parameters=True)
     check_fsdp(reentrant=None, head_apart=False)
@@ -162,8 +156,7 @@ def run_rank(rank, store):
     check_hybrid(shard, "qwen3_5_text")
     check_hybrid(DistributedDataParallel, "nemotron_h")
     check_refusals()
-    dist.destroy_process_group()
 
 
 def test_ddp_and_fsdp2_average_the_ranks_gradients(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=2)
+    on_two_ranks(run_rank, "cpu", tmp_path)

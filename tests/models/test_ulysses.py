@@ -1,14 +1,12 @@
 """Two ranks that each run a slice of one batch, against one process and the unfolded model."""
 
-import datetime
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
 from tiny_models import assert_same_gradients, build, gradients, pad, rollouts, row_by_row
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from two_ranks import on_two_ranks
 from updates import Loss, accumulated, distinct_tokens, embedded_tokens, group
 
 import treefold
@@ -18,7 +16,7 @@ NONE = torch.zeros(2, 0, 4, dtype=torch.int64).unbind()
 
 
 def shard(model):
-    mesh = dist.init_device_mesh("cpu", (2,))
+    mesh = dist.init_device_mesh(model.device.type, (2,))
     for module in (*model.model.layers, model.lm_head, model):
         fully_shard(module, mesh=mesh)
     return model
@@ -80,11 +78,29 @@ def check_refusals():
         treefold.score(build("qwen3"), *STAR, sequence_group=2)
 
 
-def run_rank(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
+def check_bad_batches(wrap):
+    """Rank 1 has an id beyond the vocabulary, in a model's very first call and in a later one."""
+    guilty, (ids, mask) = dist.get_rank() == 1, STAR
+    sliced = {"sequence_group": dist.group.WORLD}
+
+    def infer(wrapper, _, *batch, **options):
+        with torch.no_grad():
+            treefold.score(wrapper, *batch, max_tokens=30, **options)
+
+    for call, options in (
+        *((call, sliced) for call in (infer, through_score, through_backward)),
+        *((call, {}) for call in (infer, through_score)),
+    ):
+        wrapper = wrap(build("qwen3"))
+        for _ in range(2):
+            with pytest.raises(ValueError if guilty else RuntimeError, match="input_ids: row 0"):
+                call(wrapper, Loss(ids.shape), ids + 1000 * guilty, mask, **options)
+            through_score(wrapper, Loss(ids.shape), ids, mask, **options)
+
+
+def run_rank():
+    check_bad_batches(shard)
+    check_bad_batches(DistributedDataParallel)
     check_updates(shard, "qwen3")
     check_updates(shard, "qwen3", reentrant=True, num_key_value_heads=1)  # fewer than ranks
     check_updates(DistributedDataParallel, "qwen3", num_attention_heads=6, num_key_value_heads=3)
@@ -94,8 +110,7 @@ def run_rank(rank, store):
     check_updates(DistributedDataParallel, "falcon_h1", reentrant=True, num_hidden_layers=1)
     check_each_runs_half()
     check_refusals()
-    dist.destroy_process_group()
 
 
 def test_two_ranks_under_ulysses_give_one_process_s_gradients(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=2)
+    on_two_ranks(run_rank, "cpu", tmp_path)

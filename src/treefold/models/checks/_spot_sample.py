@@ -11,6 +11,7 @@ from treefold.models._model import Model
 from treefold.models.checks._probe import CHUNK
 from treefold.models.plan import Piece, Plan, Rows, folded_plan, read_rows
 
+_AHEAD = 16  # tokens, at most, that are put before all others
 _TARGETS = 64  # tokens whose log-probs are compared
 _ROW_SHARE = 0.8  # of a sample, at most; the rest moves the row away from its positions
 
@@ -74,11 +75,15 @@ def draw(model: Model, rows: Rows, size: int, length: int) -> Sample:
     start = max(0, min(fork - length // 2, len(row) - length))
     row, others = row[start : start + length], [x[start : start + length] for x in others]
 
+    # A tree of its own comes first, so that even the row's shared prefix leaves its positions.
+    ahead = row[row != row[0]][: min(_AHEAD, (size - length) // 2)]
+    size -= len(ahead)
+
     # Packed depth first, the row's nearest relatives come right after it.
     packed = pack([row, *others])
     places = packed.unpack(torch.arange(len(packed.input_ids)))[1:]
     kept = [x[at < size] for x, at in zip(others, places, strict=True)]
-    batch = [*sorted(filter(len, kept), key=lambda other: _shared(row, other)), row]
+    batch = [*sorted(filter(len, [ahead, *kept]), key=lambda other: _shared(row, other)), row]
 
     scored = torch.linspace(1, length - 1, min(_TARGETS, length - 1)).round().long()
     loss_mask = [torch.zeros_like(x) for x in batch]
