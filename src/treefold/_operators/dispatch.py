@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from treefold._operators import machine
 
 if TYPE_CHECKING:
     from torch._library.custom_ops import CustomOpDef
@@ -28,6 +29,8 @@ def operator(
     """
 
     def register(body: Callable[..., Any]) -> "CustomOpDef":
+        body = machine.explaining_faults(body)
+
         @wraps(body)
         def checked(*inputs: Any) -> Any:
             if check is not None:
@@ -48,11 +51,8 @@ def back_end(prefix: str, name: str, device: torch.device) -> ModuleType:
         raise ValueError(
             f"{name}: is on {device}, but treefold runs on the CPU and on CUDA devices"
         )
-    if device.type == "cuda" and find_spec("treefold._cuda") is None:
-        raise RuntimeError(
-            f"{name}: is on a GPU, but treefold was built for the CPU only. "
-            "Put nvcc on PATH and install it again."
-        )
+    if device.type == "cuda":
+        machine.check_gpu(name, device)
     return import_module(prefix + device.type)
 
 
