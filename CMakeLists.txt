@@ -36,6 +36,7 @@ add_subdirectory(csrc/head/cpu)
 add_subdirectory(csrc/recurrence)
 add_subdirectory(csrc/recurrence/cpu)
 add_subdirectory(csrc/recurrence/convolution)
+add_subdirectory(csrc/inspect)
 add_subdirectory(csrc/tune)
 
 include(cmake/isl.cmake)
@@ -69,7 +70,7 @@ endif()
 
 include(cmake/unify.cmake)
 treefold_unify(treefold_forest treefold_layout treefold_layout_rewrite treefold_tune _core _tune
-               treefold_tests layout_tests tune_tests)
+               treefold_inspect treefold_tests layout_tests tune_tests)
 
 # The tools wait for isl and for other programs, so optimising them further only slows the build.
 foreach(target treefold_layout treefold_layout_rewrite treefold_tune)

@@ -14,6 +14,7 @@ target_link_libraries(_core PRIVATE treefold_attention_cpu treefold_forest treef
   treefold_convolution treefold_delta_rule_cpu treefold_recurrence)
 install(TARGETS _core LIBRARY DESTINATION treefold)
 
+add_subdirectory(inspect)
 add_subdirectory(tune)
 if(TARGET treefold_layout)
   add_subdirectory(layout)

@@ -1,4 +1,5 @@
 // The GPU's back end. It shares the types Forest, Attention and Gradients with the module _core.
+#include <cuda_runtime_api.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 
@@ -35,6 +36,9 @@ nb::class_<Tables> bind_tables(nb::module_& module, const char* name) {
 
 NB_MODULE(_cuda, module) {
   nb::module_::import_("treefold._core");
+  module.attr("CUDA_VERSION") =
+      nb::str("{}.{}").format(CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+  module.attr("ARCHITECTURES") = TREEFOLD_ARCHITECTURES;  // as CMake spells them
   bind_gpu_head(module);
 
   nb::enum_<Family>(module, "Family").value("sm80", Family::kSm80).value("sm90", Family::kSm90);

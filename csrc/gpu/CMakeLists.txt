@@ -9,6 +9,8 @@ nanobind_add_module(_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tr
   ../bindings/cuda.cpp sm90/tensor_map.cpp)
 target_link_libraries(_cuda PRIVATE treefold_forest treefold_recurrence CUDA::cudart_static)
 set_target_properties(_cuda PROPERTIES CUDA_ARCHITECTURES OFF)
+list(JOIN TREEFOLD_SM80_ARCHITECTURES " " architectures)  # for `treefold --version`
+target_compile_definitions(_cuda PRIVATE TREEFOLD_ARCHITECTURES="${architectures} 90a-real")
 install(TARGETS _cuda LIBRARY DESTINATION treefold)
 
 # treefold_add_kernels(TARGET FAMILY SOURCE [MAY_SPILL] [DEFINITION...]), where FAMILY is sm80 or sm90.

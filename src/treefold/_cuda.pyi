@@ -15,6 +15,9 @@ from treefold._core import (
     Stretches,
 )
 
+CUDA_VERSION: str
+ARCHITECTURES: str
+
 class Family(Enum):
     sm80 = ...
     sm90 = ...

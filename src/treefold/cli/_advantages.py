@@ -5,16 +5,18 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from treefold.cli._sequences import Batch
 from treefold.cli._terminal import counted
+from treefold.cli.rollouts._rollout import Rollout
+from treefold.cli.rollouts._sequences import Sequence
 
 _EPSILON = 1e-4  # as in TRL
 
 
-def advantages(batch: Batch) -> tuple[NDArray[np.float64], str]:
+def advantages(
+    rollouts: list[Rollout], sequences: list[Sequence]
+) -> tuple[NDArray[np.float64], str]:
     """One value a rollout, and a line that says where they came from."""
-    rollouts = batch.rollouts
-    groups = _groups(batch)
+    groups = _groups(rollouts, sequences)
     values = np.zeros(len(rollouts))
     unequal = 0
     for members in groups:
@@ -34,11 +36,11 @@ def advantages(batch: Batch) -> tuple[NDArray[np.float64], str]:
     return values, f"{text} by {key}{unrewarded}"
 
 
-def _groups(batch: Batch) -> list[list[int]]:
+def _groups(rollouts: list[Rollout], sequences: list[Sequence]) -> list[list[int]]:
     """The rollouts that have a reward, by group column or else by prompt."""
-    prompts = {s.rollout: s.ids[: s.prompt_length] for s in reversed(batch.sequences)}
+    prompts = {s.rollout: s.ids[: s.prompt_length] for s in reversed(sequences)}
     groups: dict[str | bytes, list[int]] = defaultdict(list)
-    for index, rollout in enumerate(batch.rollouts):
+    for index, rollout in enumerate(rollouts):
         if rollout.reward is not None:
             groups[rollout.group or prompts[index].tobytes()].append(index)
     return list(groups.values())

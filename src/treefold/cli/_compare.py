@@ -19,15 +19,16 @@ from treefold.cli._devices import (
     return_freed_memory,
 )
 from treefold.cli._gaps import measure_gaps, take_gradients
+from treefold.cli._hub import has_weights
 from treefold.cli._meter import metered, operators
 from treefold.cli._micro_batches import MicroBatch, folded_micro_batches, unfolded_micro_batches
-from treefold.cli._models import built_in_recipe, has_weights, named_recipe
-from treefold.cli._rollouts import Rollout
-from treefold.cli._sequences import Batch, Sequence, has_text, tokenize
+from treefold.cli._models import built_in_recipe, named_recipe
 from treefold.cli._terminal import Status
-from treefold.cli._tokenizers import Bytes, Pretrained
 from treefold.cli._unfolded import head_matches
 from treefold.cli._update import Scorer, score_folded, score_unfolded, update
+from treefold.cli.rollouts._sequences import Batch, Sequence, tokenize
+from treefold.cli.rollouts._source import Reading
+from treefold.cli.rollouts._tokenizers import Bytes, Pretrained
 
 _MIN_BUDGET = 16_384
 _SEQUENCES_IN_BUDGET = 4
@@ -41,9 +42,10 @@ class Settings:
     device: str | None = None
     dtype: str | None = None
     max_tokens: int | None = None
+    image_tokens: int | None = None
 
 
-def compare(rollouts: list[Rollout], name: str, settings: Settings, status: Status) -> Comparison:
+def compare(reading: Reading, settings: Settings, status: Status) -> Comparison:
     device = choose_device(settings.device)
     if device.type == "cpu":
         return_freed_memory()
@@ -52,26 +54,29 @@ def compare(rollouts: list[Rollout], name: str, settings: Settings, status: Stat
     with status.doing("Loading the tokenizer"):
         recipe = named_recipe(settings.model) if settings.model else None
         source = settings.tokenizer or (settings.model if has_weights(settings.model) else None)
-        tokenizer = Pretrained(source) if source and any(map(has_text, rollouts)) else Bytes()
-    batch = tokenize(rollouts, tokenizer, status)
-    sequences = batch.sequences
-    scored_tokens = sum(int(sequence.scored.sum()) for sequence in sequences)
-    if not scored_tokens:
-        raise UserError(f"{name} has no token to score: its completions or masks are empty")
+        has_text = any(rollout.has_text for rollout in reading.rollouts)
+        tokenizer = Pretrained(source) if source and has_text else Bytes()
+    batch = tokenize(reading, tokenizer, status, settings.image_tokens)
+    if not batch.scored_tokens():
+        raise UserError(f"{reading.name} has no token to score: its completions or masks are empty")
+    if batch.images:
+        batch.notes.append("Ids stand in for the images' tokens, so no vision tower runs.")
 
-    longest = max(len(sequence.ids) for sequence in sequences)
+    longest = max(path.end.length for path in batch.paths)
     max_tokens = settings.max_tokens or max(_MIN_BUDGET, _SEQUENCES_IN_BUDGET * longest)
-    unfolded_plan = unfolded_micro_batches(sequences, max_tokens)
-    folded_plan = folded_micro_batches(sequences, max_tokens)
     with status.doing("Loading the model"):
-        largest_id = max(int(sequence.ids.max()) for sequence in sequences)
-        recipe = recipe or built_in_recipe(max(largest_id + 1, tokenizer.size), longest)
+        least_vocabulary = max(batch.largest_id + 1, tokenizer.size) + len(batch.images)
+        recipe = recipe or built_in_recipe(least_vocabulary, longest)
         skeleton = recipe.build(torch.device("meta"), dtype)
-        _check_fit(batch, skeleton)
+        vocabulary = len(skeleton.get_input_embeddings().weight)
+        sequences = batch.sequences(vocabulary)
+        _check_fit(batch, sequences, skeleton.config, vocabulary)
+        unfolded_plan = unfolded_micro_batches(sequences, max_tokens)
+        folded_plan = folded_micro_batches(sequences, max_tokens)
         check_memory(skeleton, max(part.tokens for part in unfolded_plan + folded_plan), device)
         model = recipe.build(device, dtype)
 
-    values, advantages_text = advantages(batch)
+    values, advantages_text = advantages(batch.rollouts, sequences)
     runner = _Runner(model, sequences, values, status)
     model.get_input_embeddings().register_forward_pre_hook(runner.count)  # before the probe
     with status.doing("Trying the model"):
@@ -81,9 +86,7 @@ def compare(rollouts: list[Rollout], name: str, settings: Settings, status: Stat
     folded, found = runner.run("folded", score_folded, folded_plan, folded_kernel)
     padding = unfolded.tokens - sum(len(sequence.ids) for sequence in sequences)
     return Comparison(
-        name=name,
         batch=batch,
-        scored_tokens=scored_tokens,
         advantages=advantages_text,
         model=Model(
             recipe.name, model.config.model_type, model.num_parameters(), recipe.pretrained
@@ -97,10 +100,9 @@ def compare(rollouts: list[Rollout], name: str, settings: Settings, status: Stat
     )
 
 
-def _check_fit(batch: Batch, model: Any) -> None:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    vocabulary = len(model.get_input_embeddings().weight)
-    for sequence in batch.sequences:
+def _check_fit(batch: Batch, sequences: list[Sequence], config: Any, vocabulary: int) -> None:
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    for sequence in sequences:
         where = batch.rollouts[sequence.rollout].where
         if sequence.ids.max() >= vocabulary:
             raise UserError(

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 
 from rich.console import RenderableType
 
-from treefold.cli._sequences import Batch, describe
 from treefold.cli._terminal import counted, facts, savings, size
+from treefold.cli.rollouts._sequences import Batch
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Comparison:
-    name: str
     batch: Batch
-    scored_tokens: int
     advantages: str
     model: Model
     device: str
@@ -52,10 +50,7 @@ class Comparison:
 
 def as_json(result: Comparison) -> dict[str, object]:
     return {
-        "rollouts": len(result.batch.rollouts),
-        "sequences": len(result.batch.sequences),
-        "scored_tokens": result.scored_tokens,
-        "tokenizer": result.batch.tokenizer,
+        **result.batch.as_json(),
         "advantages": result.advantages,
         "model": asdict(result.model),
         "device": result.device,
@@ -64,7 +59,6 @@ def as_json(result: Comparison) -> dict[str, object]:
         "unfolded": asdict(result.unfolded),
         "folded": asdict(result.folded),
         "gaps": asdict(result.gaps),
-        "notes": result.batch.notes,
     }
 
 
@@ -72,7 +66,7 @@ def as_text(result: Comparison) -> list[RenderableType]:
     model, old, new, gaps = result.model, result.unfolded, result.folded, result.gaps
     weights = f"{model.parameters / 1e6:,.1f}M {'pretrained' if model.pretrained else 'random'}"
     setup = [
-        *describe(result.batch, result.name),
+        *result.batch.describe(),
         ("Advantages", result.advantages),
         ("Model", f"{model.name}: {model.type}, {weights} weights"),
         ("Device", f"{result.device}, {result.dtype}"),
@@ -90,7 +84,7 @@ def as_text(result: Comparison) -> list[RenderableType]:
             old.peak_bytes / new.peak_bytes,
         ),
     ]
-    scored = counted(result.scored_tokens, "scored token")
+    scored = counted(result.batch.scored_tokens(), "scored token")
     agreement = [
         ("Log-prob gap", f"{gaps.logprob_mean:.1e} mean, {gaps.logprob_max:.1e} max, on {scored}"),
         (

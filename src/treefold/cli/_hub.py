@@ -8,6 +8,10 @@ from typing import Any
 from treefold._errors import UserError, summary
 
 
+def has_weights(name: str | None) -> bool:
+    return name is not None and not Path(name).is_file()
+
+
 @contextlib.contextmanager
 def loading(what: str, name: str) -> Iterator[Any]:
     """Yields the `transformers` module."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import treefold
-from treefold.cli._sequences import Sequence
+from treefold.cli.rollouts._sequences import Sequence
 
 _MAX_PADDING = 0.05  # of a micro-batch
 

@@ -1,12 +1,11 @@
 """The model that `compare` updates: pretrained, or with random weights."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from treefold.cli._hub import loading
+from treefold.cli._hub import has_weights, loading
 
 # Either way would draw its own noise, and the two could not be compared.
 _NOISE_SETTINGS = ("dropout", "pdrop", "layerdrop", "jitter_noise")
@@ -30,10 +29,6 @@ class Recipe:
                     model = models.from_config(self.config, **options)
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return model.train()
-
-
-def has_weights(name: str | None) -> bool:
-    return name is not None and not Path(name).is_file()
 
 
 def named_recipe(name: str) -> Recipe:

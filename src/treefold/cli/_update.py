@@ -1,9 +1,9 @@
 """One GRPO update: log-probs, loss and gradients, a micro-batch at a time."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -13,8 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 import treefold
 from treefold._errors import UserError, summary
 from treefold.cli._micro_batches import MicroBatch
-from treefold.cli._sequences import Sequence
 from treefold.cli._unfolded import unfolded_logprobs
+from treefold.cli.rollouts._sequences import Sequence
+
+_SPOT_CHECK = "TREEFOLD_SPOT_CHECK"
 
 # Gives the log-probs of a micro-batch's scored tokens, one sequence after another.
 Scorer = Callable[[Any, list[Sequence]], torch.Tensor]
@@ -31,13 +33,25 @@ def score_folded(model: Any, sequences: list[Sequence]) -> torch.Tensor:
     scored = _padded([sequence.scored for sequence in sequences], model.device)
     real = _padded([np.ones_like(sequence.scored) for sequence in sequences], model.device)
     try:
-        with mock.patch.dict(
-            os.environ, {"TREEFOLD_SPOT_CHECK": "0"}
-        ):  # `compare` checks every row
+        with _without_spot_check():
             scores = treefold.score(model, ids, real, loss_mask=scored, strict=True)
     except (ValueError, TypeError) as error:
         raise UserError(f"cannot run folded: {summary(error)}") from error
     return scores.logprobs[scored]
+
+
+@contextlib.contextmanager
+def _without_spot_check() -> Iterator[None]:
+    """`compare` checks every row itself, and the spot check would count in its time."""
+    before = os.environ.get(_SPOT_CHECK)
+    os.environ[_SPOT_CHECK] = "0"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_SPOT_CHECK]
+        else:
+            os.environ[_SPOT_CHECK] = before
 
 
 def update(

@@ -3,11 +3,25 @@
 import contextlib
 import json
 import reprlib
+import sys
 from typing import Any
+
+from treefold.cli.rollouts._images import IMAGE_PARTS, mark_of_part
 
 Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+}
+_LABELS = {"role", "name", "tool_call_id", "weight"}
 
 
 def parse_messages(value: Any, column: str) -> list[Message]:
@@ -34,7 +48,21 @@ def _unquoted(value: Any) -> Any:
     return value
 
 
+def _from_sharegpt(item: dict[str, Any]) -> Message:
+    message = dict(item)
+    speaker = message.pop("from").strip().lower()
+    message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
+    if "value" in message and speaker == "function_call":
+        calls = _unquoted(message.pop("value"))
+        message["tool_calls"] = calls if isinstance(calls, list) else [calls]
+    elif "value" in message:
+        message["content"] = message.pop("value")
+    return message
+
+
 def _message(item: Any, name: str) -> Message:
+    if isinstance(item, dict) and isinstance(item.get("from"), str) and not item.get("role"):
+        item = _from_sharegpt(item)
     if not isinstance(item, dict) or not isinstance(item.get("role"), str):
         raise ValueError(f"{name} must be an object with a 'role', not {reprlib.repr(item)}")
     message = {key: value for key, value in item.items() if value is not None}
@@ -45,7 +73,7 @@ def _message(item: Any, name: str) -> Message:
         calls = [*calls, message.pop("function_call")]
     if calls:
         message["tool_calls"] = [_tool_call(call, name) for call in calls]
-    elif "content" not in item and not any(key in message for key in REASONING_KEYS):
+    elif "content" not in item and not _may_be_empty(message):
         raise ValueError(f"{name} has neither 'content' nor 'tool_calls'")
     message["role"] = message["role"].strip().lower()
     for key in ("content", *(key for key in REASONING_KEYS if key in message)):
@@ -53,15 +81,27 @@ def _message(item: Any, name: str) -> Message:
     return message
 
 
+def _may_be_empty(message: Message) -> bool:
+    """Parquet cannot tell absent content from null. Under an unknown key, it would be lost."""
+    return message.keys() <= _LABELS or any(key in message for key in REASONING_KEYS)
+
+
 def _text(content: Any, name: str) -> str:
     if isinstance(content, str):
-        return content
+        return sys.intern(content)  # rows repeat their system prompt and their history
     if not isinstance(content, list) or not all(_is_part(part) for part in content):
         return json.dumps(content, ensure_ascii=False, default=str)  # a tool's structured result
-    for part in content:
-        if not isinstance(part.get("text"), str):
-            raise ValueError(f"{name} has a part of type {part['type']!r}; only text is supported")
-    return "".join(part["text"] for part in content)
+    return "".join(_part_text(part, name) for part in content)
+
+
+def _part_text(part: dict[str, Any], name: str) -> str:
+    if part["type"] in IMAGE_PARTS:
+        return mark_of_part(part)
+    if not isinstance(text := part.get("text"), str):
+        raise ValueError(
+            f"{name} has a part of type {part['type']!r}; only text and images are supported"
+        )
+    return text
 
 
 def _is_part(part: Any) -> bool:

@@ -4,7 +4,7 @@ import itertools
 import random
 from collections.abc import Iterator
 
-from treefold.cli._rows import Row
+from treefold.cli.rollouts._files import Located
 
 _COLOURS = ("red", "green", "blue", "black")
 _PARTS = ("bolts", "nuts", "washers", "springs", "hinges")
@@ -12,7 +12,7 @@ _QUESTIONS = 3
 _ANSWERS = 8
 
 
-def sample_rows() -> Iterator[Row]:
+def sample_rows() -> Iterator[Located]:
     rng = random.Random(0)
     stock = {f"{c} {p}": rng.randrange(10, 500) for c, p in itertools.product(_COLOURS, _PARTS)}
     listing = "".join(f"The store has {count} {item}.\n" for item, count in stock.items())

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from treefold.cli._hub import loading
 
-Ids = NDArray[np.int64]
+Ids = NDArray[np.int32]
 
 
 class Bytes:
@@ -17,7 +17,7 @@ class Bytes:
     chat_tokenizer: Any = None
 
     def encode(self, text: str, *, first: bool, special: bool) -> Ids:
-        return np.frombuffer(text.encode(), np.uint8).astype(np.int64)
+        return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
 
     def decode(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace")
@@ -39,15 +39,17 @@ class Pretrained:
         adds_space = self._ids("\na") != self._ids("\n") + self._ids("a")
         self._lead = "\n" if adds_space else ""
         self._lead_ids = self._ids(self._lead)
-        self.encode = functools.lru_cache(maxsize=1024)(self._encode)  # prompts repeat
+        self.encode = functools.lru_cache(maxsize=256)(self._encode)  # prompts repeat
 
     def _encode(self, text: str, *, first: bool, special: bool) -> Ids:
         """`first`: the text starts a sequence. `special`: it gets tokens such as begin-of-text."""
         if not first and self._lead:
             ids = self._ids(self._lead + text)
             if ids[: len(self._lead_ids)] == self._lead_ids:
-                return np.array(ids[len(self._lead_ids) :], np.int64)
-        return np.array(self._ids(text, special), np.int64)
+                return np.array(ids[len(self._lead_ids) :], np.int32)
+        start = self._tokenizer.bos_token
+        written = bool(start) and text.startswith(start)  # by a chat template, which adds its own
+        return np.array(self._ids(text, special and not written), np.int32)
 
     def _ids(self, text: str, special: bool = False) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)

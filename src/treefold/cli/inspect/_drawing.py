@@ -1,18 +1,19 @@
 """A forest of any size, drawn in a few lines."""
 
+import bisect
 import heapq
-from collections.abc import Callable
+import itertools
+from collections import defaultdict
 from dataclasses import dataclass, field
 
-import numpy as np
 from rich.text import Text
 from rich.tree import Tree
 
 from treefold.cli._terminal import counted, printable
-from treefold.forest import Packed
+from treefold.cli.inspect._text import Decoder
+from treefold.cli.rollouts._sequences import Batch
 
 _MAX_DEPTH = 8  # leaves half of an 80-column line for the label
-_PREVIEW_TOKENS = 120
 # Texts often begin alike by chance. A fork is not drawn if the stretch before it is both short and
 # a small share of what follows: that stretch is drawn again in each of its branches.
 _CHANCE_TOKENS = 32
@@ -22,9 +23,9 @@ _CHANCE_SHARE = 0.1
 @dataclass
 class Run:
     parent: int | None
-    begin: int
-    tokens: int
+    branch: int
     position: int
+    tokens: int
     sequences: int = 0  # that enter this run
     tokens_below: int = 0
 
@@ -39,16 +40,26 @@ class _Node:
         return self.runs[-1].tokens + self.runs[-1].tokens_below
 
 
-def list_runs(packed: Packed) -> list[Run]:
-    runs: list[Run] = []
-    begin = 0
-    for parent, tokens in packed.forest._table[2:].view(-1, 2).tolist():
-        position = runs[parent].position + runs[parent].tokens if parent >= 0 else 0
-        runs.append(Run(parent if parent >= 0 else None, begin, tokens, position))
-        begin += tokens
-    last_tokens = packed._index.numpy()[np.cumsum(packed._lengths) - 1]
-    for after in np.searchsorted([run.begin for run in runs], last_tokens, "right"):
-        runs[after - 1].sequences += 1
+@dataclass(frozen=True)
+class Line:
+    """A stretch, or a sum of the branches that are not drawn."""
+
+    size: str
+    sequences: int = 0
+    below: int = 0  # tokens that follow it and are not drawn
+    text: str | None = None
+    children: list["Line"] = field(default_factory=list)
+
+
+def list_runs(batch: Batch) -> list[Run]:
+    """Depth first, as `treefold.pack` has them."""
+    runs = [Run(parent if parent >= 0 else None, *rest) for parent, *rest in batch.tree.runs()]
+    by_branch = defaultdict(list)
+    for run in runs:
+        by_branch[run.branch].append(run)
+    for path in batch.paths:
+        own = by_branch[path.end.branch]
+        own[bisect.bisect_left(own, path.end.length, key=lambda r: r.position) - 1].sequences += 1
     for run in reversed(runs):
         if run.parent is not None:
             runs[run.parent].sequences += run.sequences
@@ -56,12 +67,24 @@ def list_runs(packed: Packed) -> list[Run]:
     return runs
 
 
-def draw(runs: list[Run], text_of: Callable[[list[int]], str], lines: int) -> Tree:
-    """`text_of` gives the text of the tokens at some packed indices."""
+def outline(runs: list[Run], decoder: Decoder, lines: int, preview: int) -> list[Line]:
+    """The roots of at most `lines` lines, each with the text of its first `preview` tokens."""
     top = _nodes(runs)
     _choose(top, lines)
-    tree = Tree("", hide_root=True, guide_style="dim")
-    _add_children(tree, top, text_of)
+    return _lines(top, decoder, preview)
+
+
+def draw(roots: list[Line], tree: Tree | None = None) -> Tree:
+    tree = tree or Tree("", hide_root=True, guide_style="dim")
+    for line in roots:
+        label = Text(line.size, "italic" * (line.text is None), no_wrap=True, overflow="ellipsis")
+        if line.sequences > 1:
+            label.append(f" x{line.sequences:,}", "bold cyan")
+        if line.below:
+            label.append(f" (+{line.below:,} below)", "italic")
+        if line.text is not None:
+            label.append(f"  {printable(line.text)}", "dim")
+        draw(line.children, tree.add(label))
     return tree
 
 
@@ -84,12 +107,12 @@ def _choose(top: _Node, lines: int) -> None:
     """Marks the nodes to show: those that most sequences pass through, as far as lines last."""
     waiting: list[tuple[int, int, int, _Node, _Node]] = []
     hidden = {}
+    order = itertools.count()
 
     def offer_children(parent: _Node, depth: int) -> None:
         hidden[id(parent)] = len(parent.children)
         for child in parent.children:
-            last = child.runs[-1]
-            heapq.heappush(waiting, (-last.sequences, last.begin, depth, child, parent))
+            heapq.heappush(waiting, (-child.runs[-1].sequences, next(order), depth, child, parent))
 
     offer_children(top, 1)
     used = 1  # a node with some children shown and some hidden takes a line for the latter
@@ -106,26 +129,23 @@ def _choose(top: _Node, lines: int) -> None:
                 offer_children(node, depth + 1)
 
 
-def _add_children(tree: Tree, parent: _Node, text_of: Callable[[list[int]], str]) -> None:
+def _lines(parent: _Node, decoder: Decoder, preview: int) -> list[Line]:
+    lines = []
     for node in (child for child in parent.children if child.shown):
         last, is_open = node.runs[-1], any(child.shown for child in node.children)
-        tokens = sum(run.tokens for run in node.runs)
-        label = _line(counted(tokens, "token"))
-        if last.sequences > 1:
-            label.append(f" x{last.sequences:,}", "bold cyan")
-        if node.children and not is_open:
-            label.append(f" (+{last.tokens_below:,} below)", "italic")
-        starts = (range(run.begin, run.begin + run.tokens)[:_PREVIEW_TOKENS] for run in node.runs)
-        indices = [index for start in starts for index in start]
-        label.append(f"  {printable(text_of(indices))}{'...' * (len(indices) < tokens)}", "dim")
-        branch = tree.add(label)
-        if is_open:
-            _add_children(branch, node, text_of)
+        begin, tokens = node.runs[0].position, sum(run.tokens for run in node.runs)
+        text = decoder.text(last.branch, begin, begin + min(tokens, preview))
+        lines.append(
+            Line(
+                counted(tokens, "token"),
+                last.sequences,
+                0 if is_open else last.tokens_below,
+                text + "..." * (tokens > preview),
+                _lines(node, decoder, preview) if is_open else [],
+            )
+        )
     if hidden := [child for child in parent.children if not child.shown]:
         noun = ("more branch", "more branches") if parent.runs else ("more tree", "more trees")
         size = counted(sum(child.subtree_tokens() for child in hidden), "token")
-        tree.add(_line(f"{counted(len(hidden), *noun)}, {size}", "italic"))
-
-
-def _line(text: str, style: str = "") -> Text:
-    return Text(text, style, no_wrap=True, overflow="ellipsis")
+        lines.append(Line(f"{counted(len(hidden), *noun)}, {size}"))
+    return lines

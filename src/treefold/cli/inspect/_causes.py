@@ -1,0 +1,181 @@
+"""The likely cause of a parting, from the text around it."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Cause(Enum):
+    """Its name is the one in JSON; its value, a title and a cure."""
+
+    timestamp = "A timestamp", "Give a batch one time, or put it after the text that rows share."
+    identifier = (
+        "An id or a number that changes",
+        "Leave it out, or put it after the text that rows share.",
+    )
+    retokenized = (
+        "The same text under other ids",
+        "Keep the ids that were sampled, and tokenize shared text one way for all rows.",
+    )
+    truncated = (
+        "A truncated context",
+        "Cut less often and more at a time, so that successive turns keep one prefix.",
+    )
+    stripped_reasoning = (
+        "Stripped reasoning",
+        "Keep earlier reasoning in the context, if the model and its chat template allow it.",
+    )
+    reordered = (
+        "The same text in another order",
+        "Give tools, examples and JSON keys one order for all rows.",
+    )
+    spelling = (
+        "Other spacing, case or Unicode form",
+        "Write the shared text one way for all rows.",
+    )
+    special_token = (
+        "An extra special token",
+        "Add special tokens once: either the chat template or the tokenizer.",
+    )
+    image = "Another image", "Put the text that rows share before their images."
+    other = "Other text that differs", "Put what differs after the text that rows share."
+
+
+@dataclass(frozen=True)
+class Side:
+    text: str  # of its gap
+    tokens: int
+    sampled: bool  # the policy wrote some of its gap
+    sampled_after: bool  # and the start of what goes on alike
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Two sides, between a little of the text that they share."""
+
+    before: str
+    short: Side
+    long: Side
+    after: str
+    same_text: bool
+    at_start: bool  # of the rows, but for special tokens
+    many_tokens: int  # a gap of this size is more than a phrase
+    readable: bool  # or else the texts are ids
+
+    def around(self, side: Side) -> str:
+        return self.before + side.text + self.after
+
+
+# How chat templates open a message, with their special tokens or, as veRL logs it, without.
+ROLE = re.compile(
+    r"(?:^|(?<=[>|\n]))(system|developer|user|human|assistant|model|tools?)(?=[|<:\n])",
+    re.IGNORECASE,
+)
+_REASONING_END = re.compile(
+    r"</(?:\w+:)?(?:think|thinking|thought|reasoning|analysis|scratchpad)>|\[/THINK\]"
+    r"|<\|channel\|>analysis|<\|end_of_thought\|>|\bThought:",
+    re.IGNORECASE,
+)
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?"
+_TIME = re.compile(
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?"
+    rf"|\d\d? {_MONTH},? \d{{4}}|{_MONTH} \d\d?(?:st|nd|rd|th)?,? \d{{4}}"
+    r"|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)\b"
+    r"|\b20\d{6}[T_-]?\d{4,6}|\b1[5-9]\d{8}(?:\d{3}){0,3}(?:\.\d+)?\b"  # the last is Unix time
+)
+_IDENTIFIER = re.compile(r"(?<![A-Za-z0-9-])[A-Za-z-]*\d[A-Za-z0-9-]*")
+_TAG = re.compile(r"\s*<[^<>\s]+>\s*")
+_IMAGE = re.compile(r"<image \d+>")
+_LINE = 160  # characters
+
+
+def cause_of(scene: Scene) -> Cause | None:
+    """None for samples that differ, as they should."""
+    short, long = scene.short, scene.long
+    one_sided = long.tokens >= 4 * short.tokens
+    if scene.same_text:
+        return Cause.retokenized
+    if _lacks_reasoning(scene):
+        return Cause.stripped_reasoning
+    if _is_sampling(scene):
+        return None
+    if _IMAGE.match(short.text) and _IMAGE.match(long.text):
+        return Cause.image
+    if not scene.readable:
+        if one_sided and (
+            long.tokens >= scene.many_tokens or (scene.at_start and not short.tokens)
+        ):
+            return Cause.truncated
+        return Cause.retokenized if short.sampled != long.sampled else Cause.other
+    if _plain(scene.around(short)) == _plain(scene.around(long)):
+        return Cause.spelling
+    if not short.text.strip() and _TAG.fullmatch(long.text):
+        return Cause.special_token
+    if _differs_by(_TIME, scene):
+        return Cause.timestamp
+    if len(short.text) > 16 and sorted(short.text) == sorted(long.text):
+        return Cause.reordered
+    if _differs_by(_IDENTIFIER, scene):
+        return Cause.identifier
+    return Cause.truncated if _is_cut(scene) else Cause.other
+
+
+def _lacks_reasoning(scene: Scene) -> bool:
+    short, long = scene.short, scene.long
+    if {role.lower() for role in ROLE.findall(long.text)} - {
+        role.lower() for role in ["assistant", *ROLE.findall(short.text)]
+    }:
+        return False  # whole messages are missing, and their reasoning with them
+    in_short, in_long = (len(_REASONING_END.findall(scene.around(side))) for side in (short, long))
+    if in_long > in_short:
+        return long.tokens > short.tokens and not (
+            short.sampled and short.tokens > scene.many_tokens
+        )
+    if short.text.strip() or not long.text.strip():
+        return False
+    # The tags stayed; or, whatever the tags, a turn's start is gone from a later turn's context.
+    return bool(_REASONING_END.match(scene.after.lstrip())) or (
+        long.sampled and long.sampled_after and not short.sampled_after and not scene.readable
+    )
+
+
+def _is_sampling(scene: Scene) -> bool:
+    def is_sampled(side: Side) -> bool:
+        return side.sampled or "assistant" in map(str.lower, ROLE.findall(side.text))
+
+    short, long = scene.short, scene.long
+    if short.tokens:
+        return is_sampled(short) and is_sampled(long)
+    return long.sampled and short.sampled_after and not ROLE.search(long.text)
+
+
+def _plain(text: str) -> str:
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def _differs_by(pattern: re.Pattern[str], scene: Scene) -> bool:
+    """Whether the sides part inside such a value, or one has a short line with one."""
+    short, long, at = scene.short, scene.long, len(scene.before)
+
+    def values(side: Side, end: int) -> list[str]:
+        found = pattern.finditer(scene.before + (side.text + scene.after)[: 2 * _LINE])
+        return [value[0] for value in found if value.end() >= at and value.start() <= at + end]
+
+    if not short.text.strip() and len(long.text) <= _LINE and not ROLE.search(long.text):
+        return values(long, len(long.text)) not in ([], values(short, 0))
+    if len(long.text) - len(short.text) > _LINE:
+        return False
+    in_short, in_long = values(short, 1), values(long, 1)
+    return bool(in_short and in_long) and in_short != in_long
+
+
+def _is_cut(scene: Scene) -> bool:
+    """Whether one side lacks whole messages, or the start or the end of one."""
+    short, long = scene.short, scene.long
+    if long.tokens < 4 * short.tokens:
+        return False
+    if scene.at_start or ROLE.search(scene.before[-24:]):
+        return long.tokens >= scene.many_tokens or len(short.text.strip()) <= 3
+    lacks_messages = len(ROLE.findall(long.text)) > len(ROLE.findall(short.text))
+    return long.tokens >= scene.many_tokens and (lacks_messages or bool(ROLE.search(scene.after)))

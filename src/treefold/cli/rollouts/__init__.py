@@ -1,0 +1,1 @@
+"""From users' files to tokens: files -> rows -> rollouts -> a forest of sequences."""

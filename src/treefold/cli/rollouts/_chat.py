@@ -1,0 +1,169 @@
+"""Chats as text, in which each assistant turn is scored after the context it was sampled from."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from treefold._errors import summary
+from treefold.cli.rollouts._messages import REASONING_KEYS, Message
+from treefold.cli.rollouts._rollout import Chat, Piece, is_scored
+
+_PROBE = "Probe text"
+_EXCERPT_TURNS = 4
+
+
+class UnfitTemplateError(Exception):
+    """The template cannot write this chat whole. The message says what the template does."""
+
+
+class Plain:
+    """A format that loses nothing, for where there is no template that fits."""
+
+    def __init__(self) -> None:
+        self._start: object = None  # of the last chat, since the next often has the same
+        self._opening = Piece("", scored=False)
+
+    def write(self, chat: Chat) -> Iterator[list[Piece]]:
+        lead = chat.sampled[: chat.scored_turns()[0] - len(chat.given)]
+        if self._start != (start := (chat.given, lead, chat.tools)):
+            tools = f"<|tools|>\n{_json(chat.tools)}<|end|>\n" if chat.tools else ""
+            self._start, self._opening = start, _plain_context(tools, chat.given + lead)
+        pieces: list[Piece] = []
+        context: list[Message] = []
+        for message in chat.sampled[len(lead) :]:
+            if is_scored(message):
+                pieces.append(_plain_context("\n", context) if pieces else self._opening)
+                pieces.append(Piece(_plain_body(message), scored=True))
+                context = []
+            else:
+                context.append(message)
+        yield pieces
+
+
+def _plain_context(before: str, messages: list[Message]) -> Piece:
+    texts = (f"<|{message['role']}|>\n{_plain_body(message)}\n" for message in messages)
+    return Piece(f"{before}{''.join(texts)}<|assistant|>\n", scored=False)
+
+
+def _plain_body(message: Message) -> str:
+    thoughts = [f"<think>{message[key]}</think>" for key in REASONING_KEYS if message.get(key)]
+    calls = [f"<call>{_json(call['function'])}</call>" for call in _calls(message)]
+    return "".join([*thoughts, message["content"], *calls, "<|end|>"])
+
+
+class Template:
+    """A tokenizer's chat template. It needs no generation markers."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._after_turn = self._text_after_turn()
+        self._checked: tuple[list[Message], Any] | None = None
+
+    def write(self, chat: Chat) -> Iterator[list[Piece]]:
+        """One sequence, or several if the template rewrites earlier turns as the chat grows."""
+        messages, turns = chat.given + chat.sampled, chat.scored_turns()
+        if self._checked != (context := (messages[: turns[-1]], chat.tools)):
+            self._check_context(*context)
+            self._checked = context
+        if len(turns) > _EXCERPT_TURNS and (
+            pieces := self._by_excerpts(messages, turns, chat.tools)
+        ):
+            return iter([pieces])
+        return self._by_turns(messages, turns, chat.tools)
+
+    def _by_turns(
+        self, messages: list[Message], turns: list[int], tools: Any
+    ) -> Iterator[list[Piece]]:
+        """Renders the whole chat so far for each turn, which takes quadratic time."""
+        pieces: list[Piece] = []
+        written = ""
+        for turn in turns:
+            context = self._render(messages[:turn], tools, prompt=True)
+            whole = self._render(messages[: turn + 1], tools, prompt=False)
+            if not whole.startswith(context):
+                raise UnfitTemplateError("writes a turn that does not continue its own prompt")
+            response = whole[len(context) :].removesuffix(self._after_turn)
+            _check_response(messages[turn], response)
+            if not context.startswith(written):
+                yield pieces
+                pieces, written = [], ""
+            pieces += [Piece(context[len(written) :], False), Piece(response, True)]
+            written = context + response
+        yield pieces
+
+    def _by_excerpts(
+        self, messages: list[Message], turns: list[int], tools: Any
+    ) -> list[Piece] | None:
+        """In linear time, from the chat's opening and a few turns at a time.
+
+        None unless the parts add up to the whole chat, as when a template rewrites or counts turns.
+        """
+        opening = messages[: next(n for n, m in enumerate(messages) if m["role"] == "assistant")]
+        try:
+            [pieces] = self._by_turns(messages, turns[:1], tools)
+            for begin in range(0, len(turns) - 1, _EXCERPT_TURNS):
+                some = turns[begin : begin + _EXCERPT_TURNS + 1]  # the first is written already
+                excerpt = opening + messages[some[0] : some[-1] + 1]
+                places = [turn - some[0] + len(opening) for turn in some]
+                first, *others = self._by_turns(excerpt, places, tools)
+                if others:
+                    return None
+                pieces += first[2:]
+        except UnfitTemplateError:
+            return None
+        whole = self._render(messages[: turns[-1] + 1], tools, prompt=False)
+        joined = "".join(str(piece.content) for piece in pieces)
+        return pieces if joined == whole.removesuffix(self._after_turn) else None
+
+    def _render(self, messages: list[Message], tools: Any, *, prompt: bool) -> str:
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=prompt, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise UnfitTemplateError(f'fails with "{summary(error)}"') from error
+        return text
+
+    def _text_after_turn(self) -> str:
+        """What follows the token that ends a turn, often a line break. No model samples it."""
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}]
+        ending = self._render(chat, None, prompt=False).rpartition(_PROBE)[2]
+        added = self._tokenizer.get_added_vocab()
+        ends = [ending.index(t) + len(t) for t in added if t.strip() and t in ending]
+        return ending[min(ends) :] if ends else ""
+
+    def _check_context(self, messages: list[Message], tools: Any) -> None:
+        """Templates escape these parts in many ways, so change each and look for an effect."""
+        context = self._render(messages, tools, prompt=True)
+        if tools and self._render(messages, None, prompt=True) == context:
+            raise UnfitTemplateError("drops the list of tools")
+        for role in sorted({message["role"] for message in messages} - {"assistant"}):
+            changed = [
+                {**m, "content": m["content"] + _PROBE} if m["role"] == role else m
+                for m in messages
+            ]
+            if self._render(changed, tools, prompt=True) == context:
+                raise UnfitTemplateError(f"drops {role} messages")
+
+
+def _check_response(message: Message, response: str) -> None:
+    names = Counter(call["function"]["name"] for call in _calls(message))
+    if any(response.count(name) < n + message["content"].count(name) for name, n in names.items()):
+        raise UnfitTemplateError("drops tool calls")
+    # Templates trim text, and put their own spacing and tags around reasoning.
+    written = "".join(response.split())
+    for key in ("content", *REASONING_KEYS):
+        for part in re.split("</?think>", message.get(key, "")):
+            if "".join(part.split()) not in written:
+                raise UnfitTemplateError(f"drops some of an assistant turn's {key}")
+
+
+def _calls(message: Message) -> list[dict[str, Any]]:
+    calls: list[dict[str, Any]] = message.get("tool_calls", [])
+    return calls
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,192 @@
+"""Rollouts as sequences of token ids, which are kept as a forest so that each prefix is stored once."""
+
+import bisect
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treefold._errors import UserError
+from treefold._inspect import Place, PrefixTree
+from treefold.cli._terminal import Status, counted, listed
+from treefold.cli.rollouts._chat import Plain, Template, UnfitTemplateError
+from treefold.cli.rollouts._images import MARK
+from treefold.cli.rollouts._rollout import Chat, Piece, Rollout
+from treefold.cli.rollouts._source import Reading
+from treefold.cli.rollouts._tokenizers import Ids, Tokenizer
+
+
+@dataclass(frozen=True)
+class Sequence:
+    ids: NDArray[np.int64]
+    scored: NDArray[np.bool_]  # never the first token, which nothing predicts
+    rollout: int
+    prompt_length: int
+
+
+@dataclass(frozen=True)
+class Path:
+    """A sequence, by its place in the forest."""
+
+    end: Place
+    edges: list[int]  # the positions at which scoring starts and stops, in turn
+    rollout: int
+
+    def is_scored(self, position: int) -> bool:
+        return bisect.bisect(self.edges, position) % 2 == 1
+
+    def scored_tokens(self) -> int:
+        return sum(self.edges[1::2]) - sum(self.edges[::2]) - self.is_scored(0)
+
+
+@dataclass
+class Batch:
+    reading: Reading
+    tokenizer: str | None  # None where the file gave ids alone
+    image_tokens: int
+    notes: list[str]  # what the user should know about how the file became tokens
+    tree: PrefixTree = field(default_factory=PrefixTree)  # image number n has the id -1 - n
+    paths: list[Path] = field(default_factory=list)
+    images: dict[str, int] = field(default_factory=dict)  # by digest
+    largest_id: int = 0
+
+    @property
+    def rollouts(self) -> list[Rollout]:
+        return self.reading.rollouts
+
+    def scored_tokens(self) -> int:
+        return sum(path.scored_tokens() for path in self.paths)
+
+    def sequences(self, vocabulary: int) -> list[Sequence]:
+        """Each one whole. The vocabulary's last ids stand in for the images."""
+        if len(self.images) > vocabulary:
+            raise UserError(
+                f"the model has fewer ids than the {len(self.images):,} distinct images"
+            )
+        sequences = []
+        for path in self.paths:
+            ids = self.tree.read(path.end.branch, 0, path.end.length).astype(np.int64)
+            ids[ids < 0] += vocabulary
+            stretches = np.diff([0, *path.edges, len(ids)])
+            scored = np.repeat(np.arange(len(stretches)) % 2 == 1, stretches)
+            scored[0] = False
+            sequences.append(Sequence(ids, scored, path.rollout, int(stretches[0])))
+        return sequences
+
+    def describe(self) -> list[tuple[str, str]]:
+        columns = self.reading.columns.items()
+        used = [name + f" ({role})" * (role != name) for name, role in columns if role]
+        unused = [name for name, role in columns if not role]
+        return [
+            ("Rollouts", f"{len(self.rollouts):,} from {self.reading.name}"),
+            ("Columns", ", ".join(used)),
+            *([("Not used", listed(unused, 40))] if unused else []),
+            ("Tokenizer", self.tokenizer or "none: the file holds ids"),
+            *(("Note", note) for note in self.notes),
+        ]
+
+    def as_json(self) -> dict[str, object]:
+        columns = self.reading.columns.items()
+        return {
+            "rollouts": len(self.rollouts),
+            "sequences": len(self.paths),
+            "scored_tokens": self.scored_tokens(),
+            "columns": {name: role for name, role in columns if role},
+            "unused_columns": [name for name, role in columns if not role],
+            "tokenizer": self.tokenizer,
+            "distinct_images": len(self.images),
+            "notes": self.notes,
+        }
+
+
+def tokenize(
+    reading: Reading, tokenizer: Tokenizer, status: Status, image_tokens: int | None = None
+) -> Batch:
+    """All chats get the same format, or they would share nothing."""
+    rollouts, size = reading.rollouts, image_tokens or 1
+    has_chats = any(isinstance(rollout.body, Chat) for rollout in rollouts)
+    batch, cause = None, "There is no chat template"
+    if has_chats and tokenizer.chat_tokenizer is not None:
+        builder = _Builder(reading, tokenizer, size)
+        try:
+            batch = builder.build(Template(tokenizer.chat_tokenizer), status)
+        except UnfitTemplateError as error:
+            cause = f"The chat template {error} ({builder.rollout.where})"
+    if batch is None:
+        batch = _Builder(reading, tokenizer, size).build(Plain(), status)
+        if has_chats:
+            batch.notes.append(f"{cause}, so chats are written in treefold's plain format.")
+    if len(batch.paths) > len(rollouts):
+        batch.notes.append(
+            "The chat template rewrites earlier turns, so scoring each turn in its own context "
+            f"takes {counted(len(batch.paths), 'sequence')}."
+        )
+    if batch.images:
+        batch.notes.append(
+            f"{counted(len(batch.images), 'distinct image')}, told apart by name or bytes. Each "
+            f"counts as {counted(size, 'token')}"
+            f"{'' if image_tokens else '; give the true number with --image-tokens'}."
+        )
+    return batch
+
+
+class _Builder:
+    def __init__(self, reading: Reading, tokenizer: Tokenizer, image_tokens: int) -> None:
+        name = tokenizer.name if any(rollout.has_text for rollout in reading.rollouts) else None
+        self._batch = Batch(reading, name, image_tokens, list(reading.notes))
+        self._tokenizer = tokenizer
+        self._prompt: tuple[Piece, bool] | None = None  # the last one, which the next often repeats
+        self._prompt_end = Place()
+        self.rollout = reading.rollouts[0]  # the one in hand
+
+    def build(self, writer: Plain | Template, status: Status) -> Batch:
+        for index, self.rollout in enumerate(status.track("Tokenizing", self._batch.rollouts)):
+            body = self.rollout.body
+            for pieces in writer.write(body) if isinstance(body, Chat) else [body]:
+                try:
+                    self._batch.paths.append(self._add(pieces, index))
+                except ValueError as error:
+                    raise UserError(f"{self.rollout.where}: {error}") from None
+        return self._batch
+
+    def _add(self, pieces: list[Piece], rollout: int) -> Path:
+        """Pieces are tokenized apart, as in sampling, so that no token is half prompt."""
+        special = not isinstance(self.rollout.body, Chat)  # a template writes its own
+        place = Place()
+        edges: list[int] = []
+        for number, piece in enumerate(pieces):
+            begin = place.length
+            if number:
+                place = self._extend(place, piece, first=False, special=False)
+            else:
+                if self._prompt != (piece, special):
+                    self._prompt = piece, special
+                    self._prompt_end = self._extend(place, piece, first=True, special=special)
+                place = self._prompt_end
+            if piece.scored and place.length > begin:
+                edges += [begin, place.length]
+        if not place.length:
+            raise ValueError("the rollout has no tokens")
+        return Path(place, edges, rollout)
+
+    def _extend(self, place: Place, piece: Piece, *, first: bool, special: bool) -> Place:
+        batch = self._batch
+        parts = MARK.split(piece.content) if isinstance(piece.content, str) else [piece.content]
+        for number, part in enumerate(parts):
+            if not isinstance(part, str):
+                ids = np.array(part, np.int32)
+            elif number % 2:
+                image = batch.images.setdefault(part, len(batch.images))
+                ids = np.full(batch.image_tokens, -1 - image, np.int32)
+            else:
+                ids = self._encode(part, first=first and not number, special=special and not number)
+            batch.largest_id = int(ids.max(initial=batch.largest_id))
+            place = batch.tree.extend(place, ids)
+        return place
+
+    def _encode(self, text: str, *, first: bool, special: bool) -> Ids:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{text[error.start]!a} is only half of a character") from None
+        return self._tokenizer.encode(text, first=first, special=special)
