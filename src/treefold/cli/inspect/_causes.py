@@ -59,6 +59,7 @@ class Scene:
     long: Side
     after: str
     same_text: bool
+    moved: bool  # the short side has the long one's gap further on
     at_start: bool  # of the rows, but for special tokens
     many_tokens: int  # a gap of this size is more than a phrase
     readable: bool  # or else the texts are ids
@@ -93,7 +94,6 @@ _LINE = 160  # characters
 def cause_of(scene: Scene) -> Cause | None:
     """None for samples that differ, as they should."""
     short, long = scene.short, scene.long
-    one_sided = long.tokens >= 4 * short.tokens
     if scene.same_text:
         return Cause.retokenized
     if _lacks_reasoning(scene):
@@ -103,22 +103,22 @@ def cause_of(scene: Scene) -> Cause | None:
     if _IMAGE.match(short.text) and _IMAGE.match(long.text):
         return Cause.image
     if not scene.readable:
-        if one_sided and (
-            long.tokens >= scene.many_tokens or (scene.at_start and not short.tokens)
-        ):
+        if is_cut(scene):
             return Cause.truncated
-        return Cause.retokenized if short.sampled != long.sampled else Cause.other
+        is_split = 0 < short.tokens < long.tokens <= 3  # a word in one token, and in two
+        return Cause.retokenized if is_split or short.sampled != long.sampled else Cause.other
     if _plain(scene.around(short)) == _plain(scene.around(long)):
         return Cause.spelling
     if not short.text.strip() and _TAG.fullmatch(long.text):
         return Cause.special_token
     if _differs_by(_TIME, scene):
         return Cause.timestamp
-    if len(short.text) > 16 and sorted(short.text) == sorted(long.text):
+    is_anagram = len(short.text) > 16 and sorted(short.text) == sorted(long.text)
+    if is_anagram or (scene.moved and not ROLE.search(long.text)):
         return Cause.reordered
     if _differs_by(_IDENTIFIER, scene):
         return Cause.identifier
-    return Cause.truncated if _is_cut(scene) else Cause.other
+    return Cause.truncated if is_cut(scene) else Cause.other
 
 
 def _lacks_reasoning(scene: Scene) -> bool:
@@ -170,12 +170,14 @@ def _differs_by(pattern: re.Pattern[str], scene: Scene) -> bool:
     return bool(in_short and in_long) and in_short != in_long
 
 
-def _is_cut(scene: Scene) -> bool:
-    """Whether one side lacks whole messages, or the start or the end of one."""
+def is_cut(scene: Scene) -> bool:
+    """Whether one side lacks whole messages, the start or the end of one, or much of its middle."""
     short, long = scene.short, scene.long
     if long.tokens < 4 * short.tokens:
         return False
+    if long.tokens >= 4 * scene.many_tokens:
+        return True
     if scene.at_start or ROLE.search(scene.before[-24:]):
-        return long.tokens >= scene.many_tokens or len(short.text.strip()) <= 3
+        return long.tokens >= scene.many_tokens or (short.tokens <= 1 or not short.text.strip())
     lacks_messages = len(ROLE.findall(long.text)) > len(ROLE.findall(short.text))
     return long.tokens >= scene.many_tokens and (lacks_messages or bool(ROLE.search(scene.after)))

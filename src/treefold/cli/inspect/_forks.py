@@ -2,20 +2,25 @@
 
 import bisect
 import itertools
-import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from treefold._inspect import Gap, Parting
-from treefold.cli.inspect._causes import ROLE, Cause, Scene, Side, cause_of
+from treefold.cli.inspect._causes import ROLE, Cause, Scene, Side, cause_of, is_cut
 from treefold.cli.inspect._text import Decoder
+from treefold.cli.rollouts._rollout import common_start
 from treefold.cli.rollouts._sequences import Path
 from treefold.cli.rollouts._tokenizers import Bytes, Pretrained
 
 _LEAST_ALIKE = 16  # tokens. Fewer are alike by chance
 _BYTES_PER_TOKEN = 4
-_UNEXPLAINED = 4  # with no known cause, sides must go on alike for this many times as long
+_CERTAIN = (Cause.retokenized, Cause.stripped_reasoning, Cause.timestamp)
+_DOUBT = 4  # for any other cause, sides must go on alike for this many times as long
+_VAGUE = (Cause.identifier, Cause.other)  # which any other cause brings with it now and then
+_VAGUE_SHARE = 0.1  # of the largest loss; below it they are left out
+_SLIGHT = 0.002  # as they are below this share of the forest
 _CONTEXT = 48  # characters on each side of a gap
 _SHOWN = 200  # characters of a gap
 _PLACES = {
@@ -61,6 +66,12 @@ class Loss:
     repeats: list[Gap]  # the tokens that are lost
 
 
+class _Finding(NamedTuple):
+    cause: Cause
+    parting: Parting
+    could_be_cut: bool
+
+
 class ForkFinder:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._batch = decoder, decoder.batch
@@ -88,39 +99,72 @@ class ForkFinder:
 
     def _forks(self) -> dict[Cause, list[list[Parting]]]:
         forks: dict[Cause, list[list[Parting]]] = defaultdict(list)
-        known: dict[tuple[Cause, int, int], list[Parting]] = {}  # by branch, and roughly where
-        for cause, parting in self._partings():
-            own, other = parting.own, parting.other
-            near = other.begin // self._least
-            keys = ((cause, other.branch, near + step) for step in (0, -1, 1))
-            fork = next((known[key] for key in keys if key in known), None)
+        known: dict[tuple[Cause, int, int], list[Parting]] = {}
+
+        def key(cause: Cause, gap: Gap, step: int) -> tuple[Cause, int, int]:
+            """Roughly where the gap is, and after which prefix."""
+            near = gap.begin // self._least + step
+            return cause, near, self._holder(gap.branch, (near - 1) * self._least)
+
+        for cause, parting in self._settled(list(self._findings())):
+            keys = (key(cause, parting.other, step) for step in (0, -1, 1))
+            fork = next((known[nearby] for nearby in keys if nearby in known), None)
             if fork is None:
                 forks[cause].append(fork := [])
             fork.append(parting)
-            for gap in (own, other):
-                known.setdefault((cause, gap.branch, gap.begin // self._least), fork)
+            for gap in (parting.own, parting.other):
+                known.setdefault(key(cause, gap, 0), fork)
         return forks
 
-    def _partings(self) -> Iterator[tuple[Cause, Parting]]:
-        """Of each branch, the account that has a known cause, and else explains most."""
+    def _holder(self, branch: int, position: int) -> int:
+        """Of a branch and its ancestors, the one with this position; -1 before the first."""
+        while branch >= 0 and self._branches[branch][1] > position:
+            branch = self._branches[branch][0]
+        return branch
+
+    def _settled(self, findings: list[_Finding]) -> Iterator[tuple[Cause, Parting]]:
+        """Lets the batch as a whole decide: a cut that happens to drop a date is no timestamp."""
+        lost: Counter[Cause] = Counter()
+        for finding in findings:
+            lost[finding.cause] += self._lost(finding.parting)
+        tokens = sum(end - begin for _, begin, end in self._branches)
+        least = max(_VAGUE_SHARE * max(lost.values(), default=0), _SLIGHT * tokens)
+        for cause, parting, could_be_cut in findings:
+            if could_be_cut and lost[Cause.truncated] > lost[cause]:
+                yield Cause.truncated, parting
+            elif cause not in _VAGUE or lost[cause] >= least:
+                yield cause, parting
+
+    def _findings(self) -> Iterator[_Finding]:
+        """Of each branch, the account whose cause is surest, and else that explains most."""
+
+        def merit(found: list[_Finding]) -> tuple[bool, bool, int]:
+            lost = self._lost(*(finding.parting for finding in found))
+            return found[0].cause in _CERTAIN, found[0].cause != Cause.other, lost
+
         accounts = defaultdict(list)
         for partings in [*self._batch.tree.partings(self._least), *self._same_texts()]:
             if explained := list(self._explained(partings)):
                 accounts[partings[0].own.branch].append(explained)
         for branch in sorted(accounts):
-            yield from max(
-                accounts[branch],
-                key=lambda found: (found[0][0] != Cause.other, self._lost(*(p for _, p in found))),
-            )
+            yield from max(accounts[branch], key=merit)
 
-    def _explained(self, partings: list[Parting]) -> Iterator[tuple[Cause, Parting]]:
-        for parting in partings:
-            cause = cause_of(self._scene(parting))
-            gap = min(parting.own.size, parting.other.size)
-            is_slight = parting.alike < _UNEXPLAINED * max(self._least, gap)
-            if cause is None or (is_slight and cause in (Cause.other, Cause.identifier)):
+    def _explained(self, partings: list[Parting]) -> Iterator[_Finding]:
+        """As far as they are no chance. Partings in a row with one clear cause count as one."""
+        scenes = ((parting, self._scene(parting)) for parting in partings)
+        for cause, stretch in itertools.groupby(scenes, lambda pair: cause_of(pair[1])):
+            if cause is None:
                 return
-            yield cause, parting
+            found = list(stretch)
+            alike = sum(parting.alike for parting, _ in found)
+            least = self._least
+            if cause in _VAGUE:
+                alike, least = found[0][0].alike, max(least, found[0][1].short.tokens)
+            is_certain = cause in _CERTAIN and self._decoder.tokenizer is not None
+            if not is_certain and alike < _DOUBT * least:
+                return
+            may_be_cut = cause != Cause.stripped_reasoning
+            yield from (_Finding(cause, p, may_be_cut and is_cut(scene)) for p, scene in found)
 
     def _same_texts(self) -> Iterator[list[Parting]]:
         """Branches that spell out what their parent does. Their ids may never agree again."""
@@ -140,7 +184,7 @@ class ForkFinder:
             if parent < 0:
                 continue
             for tokens in (_CONTEXT, 8 * (end - begin) + _CONTEXT):  # most differ at once
-                same = os.path.commonprefix([text(b, begin, tokens) for b in (branch, parent)])
+                same = common_start(text(branch, begin, tokens), text(parent, begin, tokens))
                 if len(same) - len(text(branch, begin, 0)) < _CONTEXT // 2:
                     break
             else:
@@ -164,25 +208,39 @@ class ForkFinder:
             long=long,
             after=text(own.branch, own.end, own.end + reach)[:_CONTEXT],
             same_text=same_text,
+            moved=self._is_moved(gaps[0], gaps[1], parting.alike),
             at_start=own.begin <= self._least // 8,
             many_tokens=self._least,
             readable=self._decoder.tokenizer is not None,
         )
 
-    def _side(self, gap: Gap) -> Side:
-        author = self._author(gap)
-        edges = author.edges
-        has_mask = edges != [0, author.end.length]
-        crosses = bisect.bisect(edges, gap.begin) != bisect.bisect_left(edges, gap.end)
-        sampled = gap.size > 0 and (author.is_scored(gap.begin) or crosses)
-        text = self._decoder.text(gap.branch, gap.begin, gap.end)
-        return Side(text, gap.size, has_mask and sampled, has_mask and author.is_scored(gap.end))
+    def _is_moved(self, short: Gap, long: Gap, alike: int) -> bool:
+        if long.size < short.size + 2 * self._least:
+            return False
+        read, begin = self._batch.tree.read, short.end + alike
+        end = min(begin + _DOUBT * (long.size + alike), self._branches[short.branch][2])
+        later = read(short.branch, begin, end).tobytes()
+        starts = long.begin + self._least // 2, long.end - 3 * self._least // 2
+        return all(read(long.branch, at, at + self._least).tobytes() in later for at in starts)
 
-    def _author(self, gap: Gap) -> Path:
-        """The first sequence that has the gap and goes on."""
+    def _side(self, gap: Gap) -> Side:
+        # With a row for each turn, a turn is scored only in the row that ends with it.
+        masked = [path for path in self._authors_of(gap) if path.edges != [0, path.end.length]]
+        return Side(
+            text=self._decoder.text(gap.branch, gap.begin, gap.end),
+            tokens=gap.size,
+            sampled=any(path.scores(gap.begin, gap.end) for path in masked),
+            sampled_after=any(path.scores(gap.end, gap.end + 1) for path in masked),
+        )
+
+    def _authors_of(self, gap: Gap) -> list[Path]:
+        """The sequences that added the gap to its branch. The last goes on after it."""
         authors = self._authors[gap.branch]
-        first = bisect.bisect(authors, gap.end, key=lambda path: path.end.length)
-        return authors[min(first, len(authors) - 1)]
+        first, last = (
+            bisect.bisect(authors, at, key=lambda path: path.end.length)
+            for at in (gap.begin, gap.end)
+        )
+        return authors[first : last + 1]
 
     def _repeat(self, parting: Parting) -> Gap:
         own = parting.own
@@ -194,7 +252,8 @@ class ForkFinder:
     def _describe(self, cause: Cause, partings: list[Parting]) -> Fork:
         worst = max(partings, key=self._lost)
         scene, own = self._scene(worst), worst.own
-        roles = ROLE.findall(self._decoder.decode(self._decoder.ids(own.branch, 0, own.begin)))
+        prefix = self._decoder.decode(self._decoder.ids(own.branch, 0, own.begin))
+        roles = ROLE.findall(prefix + scene.long.text[:12])  # the gap may start a message
         return Fork(
             cause=cause,
             lost_tokens=self._lost(*partings),
@@ -207,7 +266,7 @@ class ForkFinder:
         )
 
     def _excerpt(self, gap: Gap, cause: Cause) -> Excerpt:
-        rollout = self._batch.rollouts[self._author(gap).rollout]
+        rollout = self._batch.rollouts[self._authors_of(gap)[-1].rollout]
         ids = self._decoder.ids(gap.branch, gap.begin, min(gap.end, gap.begin + _LEAST_ALIKE))
         text = self._decoder.text(gap.branch, gap.begin, gap.end)
         if cause == Cause.retokenized:  # show where each token ends
@@ -222,9 +281,7 @@ class ForkFinder:
         """Those with a sequence that goes on after one of the gaps."""
         beyond: dict[int, int] = {}  # by branch, the position past which its sequences do
         for gap in gaps:
-            branch = gap.branch
-            while self._branches[branch][1] > gap.end:
-                branch = self._branches[branch][0]
+            branch = self._holder(gap.branch, gap.end)
             beyond[branch] = min(gap.end, beyond.get(branch, gap.end))
         for branch, (parent, begin, _) in enumerate(self._branches):
             if begin > beyond.get(parent, begin):

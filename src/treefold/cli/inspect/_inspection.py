@@ -59,7 +59,7 @@ class Inspection:
         place = f" in {places.pop()}" if loss.count == 1 and all(places) else ""
         return (
             f"{loss.cause.value[0]}{place}: {counted(loss.lost_tokens, 'token')} lost at "
-            f"{counted(loss.count, 'fork')}. Without {'it' if loss.count == 1 else 'them'} the "
+            f"{counted(loss.count, 'fork')}. If those were shared, the "
             f"rows would fold {unfolded / (folded - loss.lost_tokens):.2f}x."
         )
 

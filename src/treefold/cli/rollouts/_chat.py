@@ -58,7 +58,7 @@ class Template:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._after_turn = self._text_after_turn()
+        self._turn_end, self._after_turn = self._turn_ending()
         self._checked: tuple[list[Message], Any] | None = None
 
     def write(self, chat: Chat) -> Iterator[list[Piece]]:
@@ -88,7 +88,9 @@ class Template:
             _check_response(messages[turn], response)
             if not context.startswith(written):
                 yield pieces
-                pieces, written = [], ""
+                # In parts, so that only what has changed is tokenized again.
+                *kept, _ = self._split(context)
+                pieces, written = [Piece(part, False) for part in kept], "".join(kept)
             pieces += [Piece(context[len(written) :], False), Piece(response, True)]
             written = context + response
         yield pieces
@@ -126,13 +128,18 @@ class Template:
             raise UnfitTemplateError(f'fails with "{summary(error)}"') from error
         return text
 
-    def _text_after_turn(self) -> str:
-        """What follows the token that ends a turn, often a line break. No model samples it."""
+    def _split(self, text: str) -> list[str]:
+        """Before each token that ends a turn. A tokenizer cuts the text there in any case."""
+        return re.split(f"(?={re.escape(self._turn_end)})", text) if self._turn_end else [text]
+
+    def _turn_ending(self) -> tuple[str, str]:
+        """The token that ends a turn; and what follows it, often a line break, that none samples."""
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}]
         ending = self._render(chat, None, prompt=False).rpartition(_PROBE)[2]
         added = self._tokenizer.get_added_vocab()
-        ends = [ending.index(t) + len(t) for t in added if t.strip() and t in ending]
-        return ending[min(ends) :] if ends else ""
+        ends = [(ending.index(t) + len(t), t) for t in added if t.strip() and t in ending]
+        end, token = min(ends, default=(len(ending), ""))
+        return token, ending[end:]
 
     def _check_context(self, messages: list[Message], tools: Any) -> None:
         """Templates escape these parts in many ways, so change each and look for an effect."""

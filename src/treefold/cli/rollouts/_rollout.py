@@ -1,5 +1,6 @@
 """A rollout, whatever shape its file gave it."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,10 @@ class Chat:
 
 def is_scored(message: Message) -> bool:
     return bool(message["role"] == "assistant" and message.get("weight", 1))
+
+
+def common_start(a: str, b: str) -> str:
+    return os.path.commonprefix([a, b])  # noqa: RUF071, as these are no paths
 
 
 Body = list[Piece] | Chat

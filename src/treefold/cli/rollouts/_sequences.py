@@ -32,11 +32,13 @@ class Path:
     edges: list[int]  # the positions at which scoring starts and stops, in turn
     rollout: int
 
-    def is_scored(self, position: int) -> bool:
-        return bisect.bisect(self.edges, position) % 2 == 1
+    def scores(self, begin: int, end: int) -> bool:
+        """Whether it scores any of these positions."""
+        edge = bisect.bisect(self.edges, begin)
+        return begin < end and edge < len(self.edges) and (edge % 2 == 1 or self.edges[edge] < end)
 
     def scored_tokens(self) -> int:
-        return sum(self.edges[1::2]) - sum(self.edges[::2]) - self.is_scored(0)
+        return sum(self.edges[1::2]) - sum(self.edges[::2]) - self.scores(0, 1)
 
 
 @dataclass
@@ -135,13 +137,13 @@ class _Builder:
         name = tokenizer.name if any(rollout.has_text for rollout in reading.rollouts) else None
         self._batch = Batch(reading, name, image_tokens, list(reading.notes))
         self._tokenizer = tokenizer
-        self._prompt: tuple[Piece, bool] | None = None  # the last one, which the next often repeats
-        self._prompt_end = Place()
+        # The pieces of the last sequence and their ends, since the next often starts with them.
+        self._last: list[tuple[Piece, bool, Place]] = []
         self.rollout = reading.rollouts[0]  # the one in hand
 
     def build(self, writer: Plain | Template, status: Status) -> Batch:
-        for index, self.rollout in enumerate(status.track("Tokenizing", self._batch.rollouts)):
-            body = self.rollout.body
+        for index, rollout in enumerate(status.track("Tokenizing", self._batch.rollouts)):
+            self.rollout, body = rollout, rollout.body
             for pieces in writer.write(body) if isinstance(body, Chat) else [body]:
                 try:
                     self._batch.paths.append(self._add(pieces, index))
@@ -156,13 +158,10 @@ class _Builder:
         edges: list[int] = []
         for number, piece in enumerate(pieces):
             begin = place.length
-            if number:
-                place = self._extend(place, piece, first=False, special=False)
-            else:
-                if self._prompt != (piece, special):
-                    self._prompt = piece, special
-                    self._prompt_end = self._extend(place, piece, first=True, special=special)
-                place = self._prompt_end
+            if number >= len(self._last) or self._last[number][:2] != (piece, special):
+                end = self._extend(place, piece, first=not number, special=special and not number)
+                self._last[number:] = [(piece, special, end)]
+            place = self._last[number][2]
             if piece.scored and place.length > begin:
                 edges += [begin, place.length]
         if not place.length:

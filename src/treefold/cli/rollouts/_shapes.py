@@ -1,7 +1,6 @@
 """What a row's columns mean, in the shapes that trainers and data sets write."""
 
 import json
-import os
 import re
 import reprlib
 import sys
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 from treefold.cli.rollouts import _ids
 from treefold.cli.rollouts._images import MARK, has_placeholder, place_images
 from treefold.cli.rollouts._messages import Message, parse_messages, parse_tools
-from treefold.cli.rollouts._rollout import Body, Chat, Piece
+from treefold.cli.rollouts._rollout import Body, Chat, Piece, common_start
 from treefold.cli.rollouts._row import Row
 
 # The names that are tried, in order, when no option gives one.
@@ -123,7 +122,7 @@ def _preferred(
             ends = [s._replace(value=chat[shared:]) for s, chat in zip(pair, chats, strict=True)]
             return _chats(row, _with_context(row, chats[0][:shared]), ends)
     if prompt is None and all(isinstance(side.value, str) for side in pair):
-        start = os.path.commonprefix([side.value for side in pair])
+        start = common_start(pair[0].value, pair[1].value)
         start = start[: max(map(start.rfind, " \n")) + 1].rstrip(" ")  # not within a word
         given = Piece(_with_system(row, start), scored=False)
         return [[given, Piece(side.value[len(start) :], scored=True)] for side in pair]
