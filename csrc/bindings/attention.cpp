@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -71,7 +72,8 @@ void bind_cpu_kernels(nb::module_& module) {
   module.def("instruction_sets", &cpu::instruction_sets);
 
   nb::class_<cpu::ForwardKernel>(module, "CpuForward")
-      .def(nb::init<const Forest&, int32_t>(), "forest"_a, "window"_a)
+      .def(nb::init<const Forest&, int32_t, std::vector<TwoWaySpan>>(), "forest"_a, "window"_a,
+           "two_way"_a)
       .def(
           "run",
           [](const cpu::ForwardKernel& kernel, const Attention& attention, InstructionSet set,
@@ -79,7 +81,8 @@ void bind_cpu_kernels(nb::module_& module) {
           "attention"_a, "instruction_set"_a, "threads"_a, ReleaseGil());
 
   nb::class_<cpu::BackwardKernel>(module, "CpuBackward")
-      .def(nb::init<const Forest&, int32_t>(), "forest"_a, "window"_a)
+      .def(nb::init<const Forest&, int32_t, std::vector<TwoWaySpan>>(), "forest"_a, "window"_a,
+           "two_way"_a)
       .def(
           "run",
           [](const cpu::BackwardKernel& kernel, const Attention& attention,

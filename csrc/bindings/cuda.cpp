@@ -1,6 +1,8 @@
 // The GPU's back end. It shares the types Forest, Attention and Gradients with the module _core.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
 
 #include <array>
 #include <bit>
@@ -40,7 +42,8 @@ NB_MODULE(_cuda, module) {
   nb::enum_<Family>(module, "Family").value("sm80", Family::kSm80).value("sm90", Family::kSm90);
 
   bind_tables<MaskTables>(module, "MaskTables")
-      .def(nb::init<const Forest&, int32_t>(), "forest"_a, "window"_a);
+      .def(nb::init<const Forest&, int32_t, std::vector<TwoWaySpan>>(), "forest"_a, "window"_a,
+           "two_way"_a);
   bind_tables<Pass>(module, "Pass").def_prop_ro("scratch_bytes", &Pass::scratch_bytes);
   bind_gpu_delta_rule(module);
   bind_gpu_convolution(module);

@@ -43,13 +43,14 @@ class Viewers {
 
   std::span<const Interval> of(const KeyTile& tile) {
     found_.clear();
+    const int32_t begin = mask_.span_of(tile.keys.begin).first;
     const int32_t end = tile.subtree_ends.max;
     if (mask_.window() == kNoWindow) {
-      found_.push_back({tile.keys.begin, end});
+      found_.push_back({begin, end});
       return found_;
     }
     const auto starts = mask_.window_starts().begin();
-    for (int32_t token = tile.keys.begin; token < end;) {
+    for (int32_t token = begin; token < end;) {
       // Along a run, the window's start only grows.
       const Run& run = *std::ranges::upper_bound(forest_.runs(), token, {}, &Run::end);
       const auto unseeing = static_cast<int32_t>(

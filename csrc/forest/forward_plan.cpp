@@ -25,7 +25,8 @@ ForwardPlan::ForwardPlan(const Forest& forest, const CompactMask& mask, TileShap
     for (; query < run.end; query += shape.queries) {
       const int32_t end = std::min(query + shape.queries, forest.tokens());
       const auto [low, high] = mask.first_keys(query, end);
-      tiles.push_back({{begin, end, run.subtree_end, cover.range}, query, end, low, high});
+      const int32_t key_end = mask.span_of(end - 1).second;
+      tiles.push_back({{begin, key_end, run.subtree_end, cover.range}, query, end, low, high});
     }
 
     if (begin < run.end) {

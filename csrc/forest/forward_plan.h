@@ -28,7 +28,9 @@ struct KeyRange {
 };
 
 struct QueryTile {
-  KeyRange own;  // holds the diagonal; may be empty, if the parent's overhang does
+  // Holds the diagonal, and ends with the last key that the tile sees. It may be empty, if the
+  // parent's overhang covers those keys.
+  KeyRange own;
   int32_t begin;
   int32_t end;
   int32_t min_first_key;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <stdexcept>
+#include <string>
 
 namespace treefold {
 namespace {
@@ -22,7 +23,8 @@ std::vector<int32_t> find_window_starts(const Forest& forest, int32_t window) {
 
 }  // namespace
 
-CompactMask::CompactMask(const Forest& forest, int32_t window) : window_(window) {
+CompactMask::CompactMask(const Forest& forest, int32_t window, std::vector<TwoWaySpan> two_way)
+    : window_(window), two_way_(std::move(two_way)) {
   if (window < 0) throw std::invalid_argument("window: must not be negative");
   runs_.reserve(forest.runs().size());
   int32_t root = 0;
@@ -31,6 +33,34 @@ CompactMask::CompactMask(const Forest& forest, int32_t window) : window_(window)
     runs_.push_back({run.end, run.subtree_end, root});
   }
   if (window != kNoWindow) window_starts_ = find_window_starts(forest, window);
+  check_spans(forest);
+}
+
+void CompactMask::check_spans(const Forest& forest) const {
+  int32_t last_end = 0;
+  for (const TwoWaySpan& span : two_way_) {
+    const auto refuse = [&](const std::string& fault) {
+      throw std::invalid_argument("two_way: the span from " + std::to_string(span.first) + " to " +
+                                  std::to_string(span.second) + " " + fault);
+    };
+    const auto [begin, end] = span;
+    if (begin < last_end || end <= begin || end > forest.tokens()) {
+      refuse("is empty, out of order or outside the forest");
+    }
+    if (begin < forest.context() && forest.context() < end) refuse("crosses the context's end");
+    // Each run of an unbranched stretch is the only child of the one before.
+    for (auto run = std::ranges::upper_bound(runs_, begin, {}, &Stretch::end); run->end < end;
+         ++run) {
+      if (std::next(run)->subtree_end != run->subtree_end)
+        refuse("holds a fork or a sequence's end");
+    }
+    last_end = end;
+  }
+}
+
+TwoWaySpan CompactMask::span_of(int32_t token) const {
+  const auto span = std::ranges::upper_bound(two_way_, token, {}, &TwoWaySpan::second);
+  return span != two_way_.end() && span->first <= token ? *span : TwoWaySpan{token, token + 1};
 }
 
 // The first key never falls within a run, so only the runs' edges are read.
@@ -58,9 +88,24 @@ void CompactMask::write(int32_t* first_key, int32_t* end) const {
   std::fill_n(end + begin, kPadding, 0);
 }
 
-Mask::Mask(const Forest& forest, int32_t window)
-    : CompactMask(forest, window), first_key(forest.tokens() + kPadding), end(first_key.size()) {
+void CompactMask::write_spans(int32_t* first_query, int32_t* last_key) const {
+  const int32_t padded = (runs_.empty() ? 0 : runs_.back().end) + kPadding;
+  std::iota(first_query, first_query + padded, 0);
+  std::iota(last_key, last_key + padded, 0);
+  for (const auto& [begin, end] : two_way_) {
+    std::fill(first_query + begin, first_query + end, begin);
+    std::fill(last_key + begin, last_key + end, end - 1);
+  }
+}
+
+Mask::Mask(const Forest& forest, int32_t window, std::vector<TwoWaySpan> two_way)
+    : CompactMask(forest, window, std::move(two_way)),
+      first_key(forest.tokens() + kPadding),
+      end(first_key.size()),
+      first_query(first_key.size()),
+      last_key(first_key.size()) {
   write(first_key.data(), end.data());
+  write_spans(first_query.data(), last_key.data());
 }
 
 }  // namespace treefold

@@ -60,6 +60,12 @@ struct Fragment {
   TREEFOLD_DEVICE float4 quad(int index) const {
     return {values[4 * index], values[4 * index + 1], values[4 * index + 2], values[4 * index + 3]};
   }
+  TREEFOLD_DEVICE void set_quad(int index, float4 other) {
+    values[4 * index] = other.x;
+    values[4 * index + 1] = other.y;
+    values[4 * index + 2] = other.z;
+    values[4 * index + 3] = other.w;
+  }
   TREEFOLD_DEVICE void add_quad(int index, float4 other) {
     values[4 * index] += other.x;
     values[4 * index + 1] += other.y;

@@ -24,14 +24,17 @@ inline int current_device() {
 // The driver's own functions need this in a new thread, such as autograd's.
 inline void bind_context() { check(cudaSetDevice(current_device())); }
 
-inline int multiprocessors() {
-  int count = 0;
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, current_device()));
-  return count;
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, current_device()));
+  return value;
 }
 
+inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
 #ifdef __CUDACC__
-template <class... Parameters>
+// Every kCluster neighbouring blocks form a cluster.
+template <int kCluster = 1, class... Parameters>
 void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes,
             cudaStream_t stream, const Parameters&... parameters) {
   if (blocks == 0) return;
@@ -39,8 +42,11 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int shar
   if (shared_bytes > 0) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   }
-  kernel<<<blocks, threads, shared_bytes, stream>>>(parameters...);
-  check(cudaGetLastError());
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {kCluster, 1, 1};
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), static_cast<size_t>(shared_bytes),
+                                  stream,       &cluster,      kCluster > 1};
+  check(cudaLaunchKernelEx(&config, kernel, parameters...));
 }
 #endif
 

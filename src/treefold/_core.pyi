@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import TypeAlias
 
@@ -75,11 +75,11 @@ class InstructionSet(Enum):
 def instruction_sets() -> list[InstructionSet]: ...
 
 class CpuForward:
-    def __init__(self, forest: Forest, window: int) -> None: ...
+    def __init__(self, forest: Forest, window: int, two_way: Sequence[tuple[int, int]]) -> None: ...
     def run(self, attention: Attention, instruction_set: InstructionSet, threads: int) -> None: ...
 
 class CpuBackward:
-    def __init__(self, forest: Forest, window: int) -> None: ...
+    def __init__(self, forest: Forest, window: int, two_way: Sequence[tuple[int, int]]) -> None: ...
     def run(
         self,
         attention: Attention,

@@ -1,17 +1,23 @@
 """Seeded random forests against float64, with every shape of head and every option."""
 
+from functools import partial
+
 import pytest
 import torch
 from attention_reference import (
     DTYPES,
     Batch,
     assert_same_bits,
+    check,
     differentiate,
     group,
     in_each_dtype,
     on_each_device,
+    plain_attention,
     random_sequences,
 )
+
+from treefold.attention import _ops
 
 pytestmark = on_each_device
 
@@ -24,14 +30,16 @@ def test_random_forests(device, dtype, seed):
 
 
 @in_each_dtype
-@pytest.mark.parametrize("size", [8, 40, 64, 72, 96, 128, 136, 192, 256])
+@pytest.mark.parametrize("size", [8, 40, 64, 72, 96, 128, 136, 192, 256, 264, 512])
 def test_head_sizes(device, dtype, size):
     batch = Batch(random_sequences(size, tokens=400), device)
     batch.check(batch.inputs(dtype, heads=(2, 1), size=size))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-@pytest.mark.parametrize(("size", "value_size"), [(192, 128), (128, 64), (64, 24), (256, 8)])
+@pytest.mark.parametrize(
+    ("size", "value_size"), [(192, 128), (128, 64), (64, 24), (256, 8), (512, 264), (320, 128)]
+)
 def test_narrow_values(device, dtype, size, value_size):
     batch = Batch(random_sequences(value_size, tokens=300), device)
     batch.check(batch.inputs(dtype, heads=(2, 1), size=size, value_size=value_size))
@@ -102,6 +110,33 @@ def test_every_option_at_once(device, dtype, deterministic):
     batch = Batch(group(100, [1, 2, 90, 40]), device)
     inputs = batch.inputs(dtype, heads=(14, 2), size=72, value_size=40, sinks=True)
     batch.check(inputs, window=50, softcap=4.0, scale=0.2, deterministic=deterministic)
+
+
+@in_each_dtype
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("size", [256, 512])
+def test_every_option_on_wide_heads(device, dtype, deterministic, size):
+    batch = Batch(group(150, [1, 2, 90, 40]), device)
+    inputs = batch.inputs(dtype, heads=(6, 1), size=size, value_size=size - 8, sinks=True)
+    batch.check(inputs, window=140, softcap=4.0, deterministic=deterministic)
+
+
+@in_each_dtype
+@pytest.mark.parametrize("window", [None, 1, 100])
+@pytest.mark.parametrize("size", [64, 256, 512])
+def test_two_way_spans(device, dtype, window, size):
+    batch = Batch(group(300, [1, 150, 40]), device)
+    spans = [(0, 3), (3, 20), (30, 290), (301, 440), (460, 491)]
+    visible = batch.visible(window).clone()
+    for begin, end in spans:
+        visible[begin:end, begin:end] |= torch.ones_like(visible[begin:end, begin:end]).triu()
+
+    def attend(q, k, v):
+        options = None, window, None, False, torch.tensor(spans, dtype=torch.int32)
+        return _ops.attend(q, k, v, None, None, None, batch.forest._table, *options)
+
+    inputs = batch.inputs(dtype, heads=(2, 1), size=size)
+    check(attend, partial(plain_attention, visible=visible), inputs)
 
 
 def test_a_long_prompt_with_one_key_head_and_many_responses(device):

@@ -152,7 +152,7 @@ def test_the_switch_chooses_the_kernels(batch, monkeypatch):
         batch.attention()(**inputs)
 
 
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("size", [64, 128, 256, 512])
 @pytest.mark.parametrize("window", [None, 700])
 def test_the_same_bits_when_blocks_outnumber_multiprocessors(size, window):
     """Thousands of tasks, which wait for each other's turns and partial sums."""

@@ -103,7 +103,7 @@ TEST_P(BackwardPlanOf, CoversEachVisiblePairOnceInAnOrderThatNeverBlocks) {
   Random random(0);
   for (const Sample& sample : GetParam().samples()) {
     const Forest forest(sample.shapes, sample.context);
-    const Mask mask(forest, sample.window);
+    const Mask mask(forest, sample.window, sample.two_way);
     Oracle oracle(sample);
     for (const TileShape shape : sample.tiles) {
       const int32_t limit = random.between(0, 3) == 0 ? kUnlimited : random.between(1, 5);
@@ -118,7 +118,7 @@ TEST(BackwardPlan, HasTurnsOnlyIfDeterministic) {
   const Sample sample{comb(20, 30, true), 30, kNoWindow, {}};
   constexpr TileShape kShape{16, 32};
   const Forest forest(sample.shapes, sample.context);
-  const Mask mask(forest, sample.window);
+  const Mask mask(forest, sample.window, sample.two_way);
   const BackwardPlan plan(forest, mask, kShape, 4, false);
   EXPECT_TRUE(plan.turns.empty());
   for (const KeyTask& task : plan.tasks) EXPECT_EQ(task.first_turn, kNone);

@@ -110,8 +110,8 @@ struct Problem {
     };
     const Attention attention{DType::kFloat32, heads,       kScale,      kSoftcap,         nullptr,
                               q.from(0),       split(k, v), out.from(0), lse.values.data()};
-    cpu::ForwardKernel(forest, sample.window).run(attention, processor);
-    cpu::BackwardKernel(forest, sample.window)
+    cpu::ForwardKernel(forest, sample.window, sample.two_way).run(attention, processor);
+    cpu::BackwardKernel(forest, sample.window, sample.two_way)
         .run(attention, {d_out.from(0), dq.from(0), split(dk, dv), nullptr}, processor);
   }
 };
@@ -143,6 +143,12 @@ TEST(CpuAttention, HeadSizesThatFillNoVector) {
 TEST(CpuAttention, ContextsAndWindows) {
   for (const int32_t window : {kNoWindow, 1, 70}) {
     check({comb(4, 65, false), 130, window, {}}, {2, 1, 8, 8});
+  }
+}
+
+TEST(CpuAttention, TwoWaySpans) {
+  for (const int32_t window : {kNoWindow, 1, 70}) {
+    check({chain(3, 130), 130, window, {}, {{10, 90}, {130, 140}, {200, 390}}}, {2, 1, 8, 8});
   }
 }
 

@@ -53,7 +53,7 @@ INSTANTIATE_TEST_SUITE_P(, ForwardPlanOf, testing::ValuesIn(families()));
 TEST_P(ForwardPlanOf, CoversEachVisiblePairOnce) {
   for (const Sample& sample : GetParam().samples()) {
     const Forest forest(sample.shapes, sample.context);
-    const Mask mask(forest, sample.window);
+    const Mask mask(forest, sample.window, sample.two_way);
     Oracle oracle(sample);
     for (const TileShape shape : sample.tiles) {
       ASSERT_NO_FATAL_FAILURE(check_coverage(forest, mask, shape, oracle))

@@ -17,7 +17,7 @@ INSTANTIATE_TEST_SUITE_P(, MaskOf, testing::ValuesIn(families()));
 TEST_P(MaskOf, LetsThroughExactlyTheVisiblePairs) {
   for (const Sample& sample : GetParam().samples()) {
     const Forest forest(sample.shapes, sample.context);
-    const Mask mask(forest, sample.window);
+    const Mask mask(forest, sample.window, sample.two_way);
     Oracle oracle(sample);
     oracle.start_round();
     const int32_t past_the_end = forest.tokens() + 2;
@@ -37,6 +37,18 @@ TEST(Mask, HidesAllOfItsPadding) {
     oracle.start_round();
     EXPECT_TRUE(oracle.cover({0, padded, 0, padded}, &mask));
     EXPECT_EQ(oracle.uncovered(), 0);
+  }
+}
+
+TEST(Mask, TakesOnlyTwoWaySpansThatAscendAlongUnbranchedStretches) {
+  // Tokens 0 to 6 are a chain of three runs, which forks. The first run is the context.
+  const Forest forest(Shapes{{kNone, 2}, {0, 2}, {1, 2}, {2, 2}, {2, 2}, {kNone, 2}}, 2);
+  using Spans = std::vector<TwoWaySpan>;
+  EXPECT_EQ(Mask(forest, kNoWindow, {{0, 2}, {2, 6}, {10, 12}}).span_of(5), TwoWaySpan(2, 6));
+  for (const Spans& spans :
+       {Spans{{1, 3}}, Spans{{5, 7}}, Spans{{5, 9}}, Spans{{7, 9}}, Spans{{9, 11}}, Spans{{3, 3}},
+        Spans{{-1, 1}}, Spans{{11, 13}}, Spans{{2, 4}, {3, 5}}}) {
+    EXPECT_THROW(Mask(forest, kNoWindow, spans), std::invalid_argument) << spans.back().first;
   }
 }
 

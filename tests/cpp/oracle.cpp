@@ -27,6 +27,12 @@ Oracle::Oracle(const Sample& sample) : context_(sample.context) {
       if (query >= context_) ++pairs_;
     }
   }
+  for (const auto& [begin, end] : sample.two_way) {
+    for (int32_t query = begin; query < end; ++query) {
+      for (int32_t key = query + 1; key < end; ++key) rounds_[cell(query, key)] = round_;
+      if (query >= context_) pairs_ += end - query - 1;
+    }
+  }
 }
 
 void Oracle::start_round() {
@@ -37,7 +43,15 @@ void Oracle::start_round() {
 ::testing::AssertionResult Oracle::cover(Block block, const Mask* mask) {
   for (int32_t query = block.query_begin; query < block.query_end; ++query) {
     for (int32_t key = block.key_begin; key < block.key_end; ++key) {
-      if (mask != nullptr && !sees(query, mask->first_key[query], key, mask->end[key])) continue;
+      if (mask != nullptr) {
+        const int32_t first_key = mask->first_key[query];
+        const bool seen = sees(query, first_key, key, mask->first_query[key], mask->end[key]);
+        if (seen != sees(mask->last_key[query], first_key, key, key, mask->end[key])) {
+          return ::testing::AssertionFailure()
+                 << "the spans' two tables differ on query " << query << " and key " << key;
+        }
+        if (!seen) continue;
+      }
       const bool hidden = query < context_ || !visible(query, key);
       if (hidden || rounds_[cell(query, key)] == round_) {
         return ::testing::AssertionFailure() << "query " << query << " takes key " << key

@@ -27,7 +27,7 @@ class Oracle {
 
   // False past the last token. Tokens of the context see keys here, though they have no query.
   [[nodiscard]] bool visible(int32_t query, int32_t key) const {
-    return query < tokens_ && key <= query && rounds_[cell(query, key)] != kHidden;
+    return query < tokens_ && key < tokens_ && rounds_[cell(query, key)] != kHidden;
   }
 
   // A round must cover every visible pair that has a query, exactly once.
@@ -39,7 +39,7 @@ class Oracle {
  private:
   static constexpr uint8_t kHidden = 0;
 
-  static size_t cell(size_t query, size_t key) { return query * (query + 1) / 2 + key; }
+  [[nodiscard]] size_t cell(size_t query, size_t key) const { return query * tokens_ + key; }
 
   int32_t tokens_;
   int32_t context_;

@@ -101,6 +101,22 @@ Shapes random_shapes(Random& random, int32_t tokens, int32_t longest) {
   return shapes;
 }
 
+// Up to two in each run.
+std::vector<TwoWaySpan> random_spans(Random& random, const Shapes& shapes) {
+  std::vector<TwoWaySpan> spans;
+  int32_t run_end = 0;
+  for (const RunShape shape : shapes) {
+    int32_t end = run_end;
+    run_end += shape.length;
+    for (int32_t count = random.between(0, 2); count > 0 && end < run_end; --count) {
+      const int32_t begin = random.between(end, run_end - 1);
+      end = random.between(begin + 1, run_end);
+      spans.emplace_back(begin, end);
+    }
+  }
+  return spans;
+}
+
 // Tiles, windows and runs are all at most about `scale`, and a forest is several times that.
 std::vector<Sample> random_forests(int32_t count, TileShape scale) {
   Random random(count);
@@ -116,6 +132,7 @@ std::vector<Sample> random_forests(int32_t count, TileShape scale) {
     }
     samples.push_back({shapes, index % 2 == 0 ? 0 : context, index % 4 < 2 ? kNoWindow : window,
                        std::move(tiles)});
+    if (index % 3 == 0) samples.back().two_way = random_spans(random, shapes);
   }
   return samples;
 }
@@ -126,6 +143,7 @@ std::ostream& operator<<(std::ostream& stream, const Sample& sample) {
   stream << "context " << sample.context << ", window " << sample.window << ", runs";
   for (const auto [parent, length] : sample.shapes)
     stream << " {" << parent << ", " << length << "}";
+  for (const auto& [begin, end] : sample.two_way) stream << ", two-way " << begin << "-" << end;
   return stream;
 }
 

@@ -32,6 +32,7 @@ struct Sample {
   int32_t context;
   int32_t window;
   std::vector<TileShape> tiles;
+  std::vector<TwoWaySpan> two_way = {};
 };
 
 std::ostream& operator<<(std::ostream& stream, const Sample& sample);

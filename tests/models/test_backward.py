@@ -231,7 +231,7 @@ def test_autocast():
         ("qwen3_moe", {}, 1000),
         ("mixtral", {}, 9),
         ("gpt_oss", {}, 9),
-        ("qwen3_moe", {"head_dim": 264}, 40),
+        ("qwen3_moe", {"head_dim": 520}, 40),
     ],
 )
 def test_shares_of_the_balancing_loss_add_up_to_the_batchs(family, settings, max_tokens):

@@ -129,7 +129,7 @@ def test_unfolded_rows_share_a_call_unless_padding_would_change_them():
 
 
 def test_head_size_that_attention_refuses():
-    assert_unfolded(build("qwen3", head_dim=264), "treefold.attention")
+    assert_unfolded(build("qwen3", head_dim=520), "treefold.attention")
 
 
 @pytest.mark.parametrize(

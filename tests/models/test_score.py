@@ -166,7 +166,7 @@ def test_balancing_loss_counts_a_shared_token_once_a_row(family):
 
 def test_balancing_loss_of_an_unfolded_model():
     ids, mask = pad(rollouts())
-    model = build("qwen3_moe", output_router_logits=True, head_dim=264)
+    model = build("qwen3_moe", output_router_logits=True, head_dim=520)
     with pytest.warns(UserWarning, match="unfolded"):
         actual = treefold.score(model, ids, mask).aux_loss
     torch.testing.assert_close(actual, model(input_ids=ids, attention_mask=mask).aux_loss)

@@ -221,10 +221,11 @@ class BackwardKernel::Worker {
   Buffer dkv_t_{heads_.key_size + heads_.value_size, kTile.keys};
 };
 
-BackwardKernel::BackwardKernel(const Forest& forest, int32_t window)
+BackwardKernel::BackwardKernel(const Forest& forest, int32_t window,
+                               std::vector<TwoWaySpan> two_way)
     : context_(forest.context()),
       queries_(forest.queries()),
-      mask_(forest, window),
+      mask_(forest, window, std::move(two_way)),
       plan_(forest, mask_, kTile, kMaxTaskTiles, /*deterministic=*/true) {}
 
 void BackwardKernel::run(const Attention& attention, const Gradients& gradients,

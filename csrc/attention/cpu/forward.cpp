@@ -40,7 +40,7 @@ class ForwardKernel::Worker {
     do {
       const int32_t key_begin = walk.key_begin();
       const bool in_context = key_begin < context;
-      const int32_t keys = std::min(kTile.keys, (in_context ? context : tile.end) - key_begin);
+      const int32_t keys = std::min(kTile.keys, (in_context ? context : tile.own.end) - key_begin);
       const int32_t row = in_context ? key_begin : key_begin - context;
       const Tensor& k = in_context ? attention_.kv.context_k : attention_.kv.k;
       const Tensor& v = in_context ? attention_.kv.context_v : attention_.kv.v;
@@ -105,8 +105,10 @@ class ForwardKernel::Worker {
   std::array<float, kTile.queries> sum_{};
 };
 
-ForwardKernel::ForwardKernel(const Forest& forest, int32_t window)
-    : context_(forest.context()), mask_(forest, window), plan_(forest, mask_, kTile) {}
+ForwardKernel::ForwardKernel(const Forest& forest, int32_t window, std::vector<TwoWaySpan> two_way)
+    : context_(forest.context()),
+      mask_(forest, window, std::move(two_way)),
+      plan_(forest, mask_, kTile) {}
 
 void ForwardKernel::run(const Attention& attention, const Processor& processor) const {
   const TileMath math(processor.instruction_set);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "attention/attention.h"
 #include "cpu/instruction_set.h"
@@ -13,10 +14,10 @@
 
 namespace treefold::cpu {
 
-// Each kernel is planned once for a forest and a window, and then runs with any heads.
+// Each kernel is planned once for a forest and its mask, and then runs with any heads.
 class ForwardKernel {
  public:
-  ForwardKernel(const Forest& forest, int32_t window);
+  ForwardKernel(const Forest& forest, int32_t window, std::vector<TwoWaySpan> two_way);
   void run(const Attention& attention, const Processor& processor) const;
 
  private:
@@ -29,7 +30,7 @@ class ForwardKernel {
 
 class BackwardKernel {
  public:
-  BackwardKernel(const Forest& forest, int32_t window);
+  BackwardKernel(const Forest& forest, int32_t window, std::vector<TwoWaySpan> two_way);
   void run(const Attention& attention, const Gradients& gradients,
            const Processor& processor) const;
 

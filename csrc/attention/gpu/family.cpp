@@ -7,9 +7,9 @@ namespace treefold::gpu {
 namespace {
 
 void check_head_size(const std::string& name, int32_t size) {
-  if (size % 8 != 0 || size > 256) {
+  if (size % 8 != 0 || size > 512) {
     throw std::invalid_argument(name + ": on a GPU the head size must be a multiple of 8 up to " +
-                                "256, not " + std::to_string(size));
+                                "512, not " + std::to_string(size));
   }
 }
 
@@ -22,13 +22,15 @@ Kernels find_kernels(Family family, DType dtype, Heads heads) {
   if (family == Family::kSm80) {
     if (size <= 64) return sm80::kernels<64>(dtype);
     if (size <= 128) return sm80::kernels<128>(dtype);
-    return size <= 192 ? sm80::kernels<192>(dtype) : sm80::kernels<256>(dtype);
+    if (size <= 192) return sm80::kernels<192>(dtype);
+    return size <= 256 ? sm80::kernels<256>(dtype) : sm80::kernels<512>(dtype);
   }
   if (dtype == DType::kFloat32) throw std::invalid_argument("q: wgmma takes no float32");
   if (size <= 64) return sm90::kernels<64>(dtype);
   if (size <= 96) return sm90::kernels<96>(dtype);
   if (size <= 128) return sm90::kernels<128>(dtype);
-  return size <= 192 ? sm90::kernels<192>(dtype) : sm90::kernels<256>(dtype);
+  if (size <= 192) return sm90::kernels<192>(dtype);
+  return size <= 256 ? sm90::kernels<256>(dtype) : sm90::kernels<512>(dtype);
 }
 
 }  // namespace treefold::gpu

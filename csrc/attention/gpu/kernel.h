@@ -52,6 +52,7 @@ struct ForwardArguments {
   const int32_t* first_key;
   const int32_t* end;
   const int32_t* context_end;  // `end`, but 0 past the context, for its last tile's overhang
+  const int32_t* last_key;     // null without two-way spans
   int32_t* next_work;          // zeroed
 
   [[nodiscard]] TREEFOLD_HOST_DEVICE int64_t work_count() const {
@@ -101,6 +102,8 @@ struct BackwardArguments {
   const int32_t* additions;
   const int32_t* first_key;
   const int32_t* end;
+  const int32_t* first_query;  // these two are null without two-way spans
+  const int32_t* last_key;
   void* statistics;     // RowStatistics [bundles, tiles]
   float* dq_sums;       // [bundles, tiles], each in the order of the accumulators' registers
   float* partial_sums;  // [partial sums, key heads], likewise, dK then dV
@@ -110,7 +113,10 @@ struct BackwardArguments {
 };
 
 // Each warp owns a slice of a sum and counts for itself, so that no block-wide barrier is needed.
-inline constexpr int32_t kCountersPerTile = 8;
+inline constexpr int32_t kCountersPerTile = 16;
+
+// A warp's registers hold the sums of 256 columns at most. Wider heads are cut into slices.
+constexpr int32_t slice_columns(int32_t head_size) { return head_size < 256 ? head_size : 256; }
 
 template <class Arguments>
 struct Kernel {

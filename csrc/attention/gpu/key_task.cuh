@@ -15,8 +15,9 @@ struct Step {
 
 // One thread calls this for its block. With turns a task waits for those with lower numbers, and
 // only a counter ensures that they have started.
-TREEFOLD_DEVICE uint32_t draw_task(const BackwardArguments& arguments) {
-  return arguments.turns == nullptr ? blockIdx.x : atomicAdd(arguments.next_task, 1);
+TREEFOLD_DEVICE uint32_t draw_task(const BackwardArguments& arguments, uint32_t blocks_a_task = 1) {
+  return arguments.turns == nullptr ? blockIdx.x / blocks_a_task
+                                    : atomicAdd(arguments.next_task, 1);
 }
 
 class BlockTask {
@@ -62,11 +63,12 @@ class BlockTask {
     return {first, {end(first), end(first + 8)}};
   }
 
-  // Writes the sums that a warp holds for the 16 keys from `warp_row`, or leaves them for the key
-  // tile's next part. Unless the pass is deterministic, parts go in the order in which they finish.
+  // Writes the sums that a warp holds for the 16 keys from `warp_row` and the columns from
+  // `column`, or leaves them for the key tile's next part. Unless the pass is deterministic, parts
+  // go in the order in which they finish.
   template <class T, int kKeys, int kWidth, bool kHasDk, bool kHasDv, int kColumns>
   TREEFOLD_DEVICE void finish(Fragment<kColumns>& dk, Fragment<kColumns>& dv, int warp,
-                              int warp_row) const {
+                              int warp_row, int column) const {
     if (task.parts > 1) {
       const int64_t index = int64_t{task.partial_sum} * arguments_.attention.heads.keys + key_head;
       PartCounters& counters = arguments_.part_counters[index * kCountersPerTile + warp];
@@ -74,7 +76,8 @@ class BlockTask {
       if (arguments_.turns == nullptr)
         part = uniform(lane() == 0 ? atomicAdd(&counters.finished, 1) : 0);
       if (part > 0) wait_for_count(&counters.summed, part);
-      float* const sums = arguments_.partial_sums + (index * 2 * kKeys + warp_row) * kWidth;
+      float* const sums =
+          arguments_.partial_sums + (index * 2 * kKeys + warp_row) * kWidth + column * kWarpRows;
       if constexpr (kHasDk) join(dk, sums, part);
       if constexpr (kHasDv) join(dv, sums + kKeys * kWidth, part);
       if (part + 1 < task.parts) {
@@ -86,9 +89,10 @@ class BlockTask {
     const Attention& attention = arguments_.attention;
     const KeysValues& kv = arguments_.gradients.kv;
     if constexpr (kHasDk) {
-      store<T>(dk, attention.scale, kv.k, kv.context_k, attention.heads.key_size, warp_row);
+      store<T>(dk, attention.scale, kv.k, kv.context_k, attention.heads.key_size, warp_row, column);
     }
-    if constexpr (kHasDv) store<T>(dv, 1, kv.v, kv.context_v, attention.heads.value_size, warp_row);
+    if constexpr (kHasDv)
+      store<T>(dv, 1, kv.v, kv.context_v, attention.heads.value_size, warp_row, column);
   }
 
  private:
@@ -110,15 +114,16 @@ class BlockTask {
 
   template <class T, int kColumns>
   TREEFOLD_DEVICE void store(const Fragment<kColumns>& sum, float factor, const Tensor& own,
-                             const Tensor& context, int size, int warp_row) const {
+                             const Tensor& context, int size, int warp_row, int column) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = warp_row + fragment_row(half);
-      const int columns = task.key_begin + row < task.key_end ? size : 0;
+      const int columns = task.key_begin + row < task.key_end ? size - column : 0;
       if (in_context()) {
-        store_row(sum, half, factor, row_of<float>(context, key_row() + row, key_head), columns);
+        store_row(sum, half, factor, row_of<float>(context, key_row() + row, key_head) + column,
+                  columns);
       } else {
-        store_row(sum, half, factor, row_of<T>(own, key_row() + row, key_head), columns);
+        store_row(sum, half, factor, row_of<T>(own, key_row() + row, key_head) + column, columns);
       }
     }
   }

@@ -13,10 +13,11 @@ constexpr int32_t kMaxBundleLog2 = 3;
 
 // A small batch is cut finer, to give every multiprocessor a few tasks, but not below the size at
 // which starting a task costs as much as its work.
-constexpr int32_t kTasksPerMultiprocessor = 6;
+constexpr int32_t kTasksPerMultiprocessor = 12;
 constexpr int32_t kMinTaskRows = 2048;
 
-enum MaskTable : uint8_t { kFirstKey, kEnd, kContextEnd };
+// A causal mask ends with the context's ends, which take only as much room as they need.
+enum MaskTable : uint8_t { kFirstKey, kEnd, kContextEnd, kFirstQuery, kLastKey, kMaskTables };
 
 // Each table starts on 16 bytes, for bulk copies.
 size_t mask_offset(size_t tokens, MaskTable table) {
@@ -52,10 +53,13 @@ double visible_pairs(const Forest& forest, int32_t window) {
 
 }  // namespace
 
-MaskTables::MaskTables(const Forest& forest, int32_t window)
-    : mask_(forest, window), tokens_(forest.tokens()), context_(forest.context()) {}
+MaskTables::MaskTables(const Forest& forest, int32_t window, std::vector<TwoWaySpan> two_way)
+    : mask_(forest, window, std::move(two_way)),
+      tokens_(forest.tokens()),
+      context_(forest.context()) {}
 
 size_t MaskTables::table_bytes() const {
+  if (!mask_.causal()) return mask_offset(tokens_, kMaskTables);
   return mask_offset(tokens_, kContextEnd) + (context_ + Mask::kPadding) * sizeof(int32_t);
 }
 
@@ -64,11 +68,14 @@ void MaskTables::write_tables(std::byte* tables) const {
   mask_.write(mask_table(tables, tokens_, kFirstKey), end);
   int32_t* const context_end = mask_table(tables, tokens_, kContextEnd);
   std::fill_n(std::copy_n(end, context_, context_end), Mask::kPadding, 0);
+  if (mask_.causal()) return;
+  mask_.write_spans(mask_table(tables, tokens_, kFirstQuery),
+                    mask_table(tables, tokens_, kLastKey));
 }
 
 ForwardPass::ForwardPass(ForwardKernel kernel, const Forest& forest, const CompactMask& mask,
                          Heads heads)
-    : rows_(bundle_rows(forest, heads)), kernel_(kernel) {
+    : rows_(bundle_rows(forest, heads)), kernel_(kernel), causal_(mask.causal()) {
   const ForwardPlan plan(forest, mask, {rows_.token(kernel.query_rows), kernel.keys});
 
   tile_count_ = static_cast<int32_t>(plan.tiles.size());
@@ -91,6 +98,7 @@ void ForwardPass::run(const Attention& attention, const Device& device) const {
                   .first_key = mask_table(mask, rows_.tokens, kFirstKey),
                   .end = mask_table(mask, rows_.tokens, kEnd),
                   .context_end = mask_table(mask, rows_.tokens, kContextEnd),
+                  .last_key = causal_ ? nullptr : mask_table(mask, rows_.tokens, kLastKey),
                   .next_work = at<int32_t>(scratch, 0)},
                  stream);
 }
@@ -99,6 +107,7 @@ BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, const Co
                            Heads heads, bool deterministic, int32_t task_rows)
     : rows_(bundle_rows(forest, heads)),
       kernel_(kernel),
+      causal_(mask.causal()),
       windowed_(mask.window() != kNoWindow),
       deterministic_(deterministic) {
   const double rows_per_task = visible_pairs(forest, mask.window()) * heads.queries / kernel.keys /
@@ -146,6 +155,8 @@ void BackwardPass::run(const Attention& attention, const Gradients& gradients,
                   .additions = at<int32_t>(tables, additions_),
                   .first_key = mask_table(mask, rows_.tokens, kFirstKey),
                   .end = mask_table(mask, rows_.tokens, kEnd),
+                  .first_query = causal_ ? nullptr : mask_table(mask, rows_.tokens, kFirstQuery),
+                  .last_key = causal_ ? nullptr : mask_table(mask, rows_.tokens, kLastKey),
                   .statistics = scratch + statistics_,
                   .dq_sums = at<float>(scratch, dq_sums_),
                   .partial_sums = at<float>(scratch, partial_sums_),

@@ -8,10 +8,10 @@
 
 namespace treefold::gpu {
 
-// The mask as kernels read it. It depends on the window alone, so all passes share one.
+// The mask as kernels read it. It depends on no tile shape, so all passes share one.
 class MaskTables {
  public:
-  MaskTables(const Forest& forest, int32_t window);
+  MaskTables(const Forest& forest, int32_t window, std::vector<TwoWaySpan> two_way = {});
 
   [[nodiscard]] const CompactMask& mask() const { return mask_; }
   [[nodiscard]] size_t table_bytes() const;
@@ -39,6 +39,7 @@ class ForwardPass : public Pass {
  private:
   Rows rows_;
   ForwardKernel kernel_;
+  bool causal_;
   int32_t tile_count_;
   size_t tiles_, ranges_;
 };
@@ -56,7 +57,7 @@ class BackwardPass : public Pass {
  private:
   Rows rows_;
   BackwardKernel kernel_;
-  bool windowed_, deterministic_;
+  bool causal_, windowed_, deterministic_;
   int32_t task_count_, tile_count_;
   size_t tasks_, turns_, additions_;
   size_t part_counters_, turns_taken_, counter_bytes_, statistics_, dq_sums_, partial_sums_;

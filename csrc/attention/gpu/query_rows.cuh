@@ -36,8 +36,7 @@ struct BlockRows {
   }
 };
 
-// Gathers the row statistics, gives the sinks their gradient and resets the sums of dQ and their
-// turns.
+// Gathers the row statistics, gives the sinks their gradient and resets the turns.
 template <class T, int kRows, int kWidth>
 __global__ void __launch_bounds__(2 * kRows)
     prepare_rows(const __grid_constant__ BackwardArguments arguments) {
@@ -89,9 +88,6 @@ __global__ void __launch_bounds__(2 * kRows)
     arguments.turns_taken[block.index * kCountersPerTile + threadIdx.x] =
         -arguments.additions[block.tile];
   }
-  auto* sums = reinterpret_cast<float4*>(arguments.dq_sums + block.index * (kRows * kWidth));
-#pragma unroll
-  for (int i = 0; i < kWidth / 8; ++i) sums[i * 2 * kRows + threadIdx.x] = {};
 }
 
 // Scales and rounds the sums of dQ.
@@ -102,29 +98,35 @@ __global__ void __launch_bounds__(2 * kRows)
   const Rows& rows = arguments.rows;
   const BlockRows<kRows> block(arguments);
   const int warp = threadIdx.x / kWarpThreads;
-  const float* sums = arguments.dq_sums + block.index * (kRows * kWidth) +
-                      dq_offset<kRows>(warp * kWarpRows + fragment_row(0), lane() % 4 * 2);
-  Fragment<kWidth> dq;
+  constexpr int kColumns = slice_columns(kWidth);
+#pragma unroll 1
+  for (int column = 0; column < kWidth; column += kColumns) {
+    const float* sums = arguments.dq_sums + block.index * (kRows * kWidth) +
+                        dq_offset<kRows>(warp * kWarpRows + fragment_row(0), lane() % 4 * 2) +
+                        column * kRows;
+    Fragment<kColumns> dq;
 #pragma unroll
-  for (int i = 0; i < dq.kSize; i += 4) {
-    // Columns 8 apart are neighbours in memory, so the cache serves every second load.
+    for (int i = 0; i < dq.kSize; i += 4) {
+      // Columns 8 apart are neighbours in memory, so the cache serves every second load.
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      dq[i + j] = __ldg(sums + dq_offset<kRows>(j / 2 * 8, 2 * i + j % 2));
-  }
+      for (int j = 0; j < 4; ++j)
+        dq[i + j] = __ldg(sums + dq_offset<kRows>(j / 2 * 8, 2 * i + j % 2));
+    }
 
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = warp * kWarpRows + fragment_row(half);
-    const int query = block.query(rows, row);
-    // A lone key's weight is 1 whatever q is; its sum holds only the rounding of dP - delta.
-    if (!attention.sinks && arguments.first_key[rows.context + query] == rows.context + query) {
+    for (int half = 0; half < 2; ++half) {
+      const int row = warp * kWarpRows + fragment_row(half);
+      const int query = block.query(rows, row);
+      // A lone key's weight is 1 whatever q is; its sum holds only the rounding of dP - delta.
+      const int token = rows.context + query;
+      if (!attention.sinks && arguments.first_key[token] == span_edge(arguments.last_key, token)) {
 #pragma unroll
-      for (int i = 0; i < dq.kSize; ++i) dq[i] = dq.half_of(i) == half ? 0 : dq[i];
+        for (int i = 0; i < dq.kSize; ++i) dq[i] = dq.half_of(i) == half ? 0 : dq[i];
+      }
+      store_row(dq, half, attention.scale,
+                row_of<T>(arguments.gradients.q, query, rows.head(block.bundle, row)) + column,
+                query < rows.queries() ? attention.heads.key_size - column : 0);
     }
-    store_row(dq, half, attention.scale,
-              row_of<T>(arguments.gradients.q, query, rows.head(block.bundle, row)),
-              query < rows.queries() ? attention.heads.key_size : 0);
   }
 }
 
@@ -133,6 +135,8 @@ template <class T, int kRows, int kWidth, class LaunchTasks>
 void around_tasks(const BackwardArguments& arguments, Stream stream, LaunchTasks launch_tasks) {
   const int64_t blocks = int64_t{arguments.tile_count} *
                          (arguments.attention.heads.queries >> arguments.rows.bundle_log2);
+  // Apart from the first kernel, as memory is slower when reads and writes are mixed.
+  check(cudaMemsetAsync(arguments.dq_sums, 0, blocks * kRows * kWidth * sizeof(float), stream));
   launch(prepare_rows<T, kRows, kWidth>, blocks, 2 * kRows, 0, stream, arguments);
   launch_tasks(int64_t{arguments.task_count} * arguments.attention.heads.keys);
   launch(store_dq<T, kRows, kWidth>, blocks, 2 * kRows, 0, stream, arguments);

@@ -30,6 +30,11 @@ TREEFOLD_DEVICE float hide_unless(bool seen, float logit) {
   return logit;
 }
 
+// An edge of the token's two-way span, from the table `first_query` or `last_key`.
+TREEFOLD_DEVICE int span_edge(const int32_t* table, int token) {
+  return table == nullptr ? token : __ldg(table + token);
+}
+
 // Turns scores (q.k) into logits where a cap or a mask needs that, and returns the factor that is
 // still to apply. The warp's rows start at `warp_row` of the query tile at `tile_begin`, and
 // `key_ends` at the key tile's first key.
@@ -53,15 +58,16 @@ TREEFOLD_DEVICE float cap_and_mask(Fragment<kKeys>& scores, const ForwardArgumen
   int first_keys[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    queries[half] = tile_begin + arguments.rows.token(warp_row + fragment_row(half));
-    first_keys[half] = __ldg(arguments.first_key + queries[half]);
+    const int query = tile_begin + arguments.rows.token(warp_row + fragment_row(half));
+    queries[half] = span_edge(arguments.last_key, query);
+    first_keys[half] = __ldg(arguments.first_key + query);
   }
 #pragma unroll
   for (int i = 0; i < scores.kSize; ++i) {
     const int half = scores.half_of(i);
     const int column = scores.column_of(i);
-    const int key_end = key_ends[column];
-    const bool seen = sees(queries[half], first_keys[half], key_begin + column, key_end);
+    const int key = key_begin + column;
+    const bool seen = sees(queries[half], first_keys[half], key, key, key_ends[column]);
     scores[i] = hide_unless(seen, __fmul_rn(scores[i], unit));
   }
   return 1;
@@ -113,9 +119,10 @@ class SoftmaxState {
   }
 
   // Normalises and writes the rows of the warp that starts at `warp_row` of a query tile.
+  // `out` holds the columns from `column`.
   template <class T, int kColumns>
   TREEFOLD_DEVICE void store(const Fragment<kColumns>& out, const ForwardArguments& arguments,
-                             int tile_begin, int bundle, int warp_row) const {
+                             int tile_begin, int bundle, int warp_row, int column) const {
     const Attention& attention = arguments.attention;
     const Rows& rows = arguments.rows;
 #pragma unroll
@@ -132,9 +139,9 @@ class SoftmaxState {
       sum = sum * decay + fast_exp2(sink - top);
 
       const bool exists = query < rows.queries();
-      store_row(out, half, __fdividef(decay, sum), row_of<T>(attention.out, query, head),
-                exists ? attention.heads.value_size : 0);
-      if (exists && lane() % 4 == 0) {
+      store_row(out, half, __fdividef(decay, sum), row_of<T>(attention.out, query, head) + column,
+                exists ? attention.heads.value_size - column : 0);
+      if (exists && column == 0 && lane() % 4 == 0) {
         attention.lse[int64_t{query} * attention.heads.queries + head] = top + __log2f(sum);
       }
     }

@@ -97,12 +97,14 @@ struct SoftmaxGradient {
     const int origin = rows.context * rows.bundle() + tile * kRows + scores.column_of(0);
     const auto place = [&](int token) { return token * rows.bundle() - origin; };
     const ColumnValues first_keys(statistics.first_key);
+    const int first_queries[2] = {place(span_edge(arguments.first_query, keys.first)),
+                                  place(span_edge(arguments.first_query, keys.first + 8))};
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       const int half = scores.half_of(i);
-      const int key = place(keys.first + 8 * half);
-      const bool seen = sees(scores.column_offset(i), kWindowed ? place(first_keys[i]) : key, key,
-                             place(keys.end[half]));
+      const int key = keys.first + 8 * half;
+      const bool seen = sees(scores.column_offset(i), kWindowed ? first_keys[i] : key, key,
+                             first_queries[half], place(keys.end[half]));
       scores[i] = hide_unless(seen, __fmul_rn(scores[i], unit));
     }
   }

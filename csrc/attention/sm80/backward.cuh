@@ -18,9 +18,11 @@ struct Backward {
   static constexpr int kRows = Config::kBackward.rows;
   static constexpr int kKeys = Config::kBackward.keys;
 
-  // Registers hold both sums of a wide head no longer, so two warps share 16 keys.
+  // Registers hold both sums of a wide head no longer, so two warps a slice share 16 keys.
   static constexpr bool kSharesKeys = kSize > 128;
-  static constexpr int kWarps = kKeys / kWarpRows * (kSharesKeys ? 2 : 1);
+  static constexpr int kColumns = Config::kColumns;
+  static constexpr int kSliceWarps = kKeys / kWarpRows * (kSharesKeys ? 2 : 1);
+  static constexpr int kWarps = kSliceWarps * Config::kSlices;
   static constexpr int kThreads = kWarps * kWarpThreads;
   static_assert(kWarps <= kCountersPerTile);
 
@@ -79,11 +81,12 @@ struct Backward {
   TREEFOLD_DEVICE void run() const {
     const int warp = warp_index();
     const int warp_row = warp * kWarpRows % kKeys;
-    const bool sums_dk = !kSharesKeys || warp < kWarps / 2;
+    const bool sums_dk = !kSharesKeys || warp % kSliceWarps < kSliceWarps / 2;
+    const int column = Config::kSlices == 1 ? 0 : warp / kSliceWarps * kColumns;
     const KeyPair keys = block.keys_from(warp_row);
     TurnKeeper turns(arguments, block.task, warp);
-    Fragment<kSize> dk[1];
-    Fragment<kSize> dv_apart[1];
+    Fragment<kColumns> dk[1];
+    Fragment<kColumns> dv_apart[1];
     auto& dv = kSharesKeys ? dk : dv_apart;
     dk[0].clear();
     dv[0].clear();
@@ -109,9 +112,9 @@ struct Backward {
       Operand<T, kRows> ds[1];
       p[0].round_from(scores[0]);
       ds[0].round_from(dp[0]);
-      if (sums_dk) shared.ds.store(ds[0], warp_row);
-      if (!kSharesKeys || !sums_dk) add_product(dv, p, shared.d_out);
-      if (sums_dk) add_product(dk, ds, shared.q);
+      if (sums_dk && column == 0) shared.ds.store(ds[0], warp_row);
+      if (!kSharesKeys || !sums_dk) add_product(dv, p, shared.d_out, column);
+      if (sums_dk) add_product(dk, ds, shared.q, column);
       __syncthreads();
 
       const Step summed = step;
@@ -122,11 +125,11 @@ struct Backward {
     turns.pass([] {});
 
     if constexpr (!kSharesKeys) {
-      block.finish<T, kKeys, kSize, true, true>(dk[0], dv[0], warp, warp_row);
+      block.finish<T, kKeys, kSize, true, true>(dk[0], dv[0], warp, warp_row, column);
     } else if (sums_dk) {
-      block.finish<T, kKeys, kSize, true, false>(dk[0], dv[0], warp, warp_row);
+      block.finish<T, kKeys, kSize, true, false>(dk[0], dv[0], warp, warp_row, column);
     } else {
-      block.finish<T, kKeys, kSize, false, true>(dk[0], dv[0], warp, warp_row);
+      block.finish<T, kKeys, kSize, false, true>(dk[0], dv[0], warp, warp_row, column);
     }
   }
 };
@@ -143,12 +146,18 @@ __global__ void __launch_bounds__(Backward<Config>::kThreads)
 template <class Config>
 BackwardKernel backward_kernel() {
   using Block = Backward<Config>;
-  static_assert(sizeof(typename Block::Shared) <= kSharedBytes);
+  constexpr int kBytes = sizeof(typename Block::Shared);
+  static_assert(kBytes <= kSharedBytes || (Block::kSize == 512 && !Half<typename Block::T>));
   const auto start = [](const BackwardArguments& arguments, Stream stream) {
+    if (kBytes > kSharedBytes &&
+        kBytes > device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)) {
+      throw std::invalid_argument(
+          "q: this card has too little shared memory for the gradients of float32 heads above size "
+          "256. Use bfloat16 or float16");
+    }
     around_tasks<typename Block::T, Block::kRows, Block::kSize>(
         arguments, stream, [&](int64_t blocks) {
-          launch(backward<Config>, blocks, Block::kThreads, sizeof(typename Block::Shared), stream,
-                 arguments);
+          launch(backward<Config>, blocks, Block::kThreads, kBytes, stream, arguments);
         });
   };
   return {Block::kRows, Block::kKeys, Block::kSize, start};

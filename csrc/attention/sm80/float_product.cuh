@@ -35,13 +35,14 @@ TREEFOLD_DEVICE void add_row_products(Fragment<kColumns> (&d)[1],
       [&](int term, int column) { return b.values[column][term]; });
 }
 
-template <int kColumns>
+template <int kColumns, int kWidth>
 TREEFOLD_DEVICE void add_product(Fragment<kColumns> (&d)[1], const Operand<float, 16> (&a)[1],
-                                 const Tile<float, 16, kColumns>& b) {
+                                 const Tile<float, 16, kWidth>& b, int first = 0) {
   const auto from_quad = [&](int half, int term) {
     return __shfl_sync(kAllLanes, a[0].values[term / 8 * 4 + 2 * half + term % 2], term % 8 / 2, 4);
   };
-  add_terms<16>(d[0], from_quad, [&](int term, int column) { return b.values[term][column]; });
+  add_terms<16>(d[0], from_quad,
+                [&](int term, int column) { return b.values[term][first + column]; });
 }
 
 template <int kColumns, int kDepth, int kWidth>

@@ -1,6 +1,7 @@
 // The forward pass on any card since Ampere: one block a query tile and bundle of heads.
 //
-// V loads while Q K^T is computed, and the next K while P V is.
+// V loads while Q K^T is computed, and the next K while P V is. Where a head has several slices,
+// each has its own warps, which all compute the same weights.
 #pragma once
 
 #include "attention/gpu/softmax.cuh"
@@ -14,6 +15,7 @@ template <class Config>
 struct ForwardShared {
   using T = typename Config::Element;
   static constexpr int kRows = Config::kForward.warps * Config::kForward.blocks * kWarpRows;
+  static constexpr int kThreads = Config::kForward.warps * Config::kSlices * kWarpThreads;
 
   Tile<T, kRows, Config::kHeadSize> q;
   Tile<T, Config::kForward.keys, Config::kHeadSize> k;
@@ -21,10 +23,10 @@ struct ForwardShared {
 };
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kForward.warps* kWarpThreads)
+__global__ void __launch_bounds__(ForwardShared<Config>::kThreads)
     forward(const __grid_constant__ ForwardArguments arguments) {
   using T = typename Config::Element;
-  constexpr int kThreads = Config::kForward.warps * kWarpThreads;
+  constexpr int kThreads = ForwardShared<Config>::kThreads;
   constexpr int kBlocks = Config::kForward.blocks;  // of 16 rows, in each warp
   constexpr int kKeys = Config::kForward.keys;
   auto& shared = shared_memory<ForwardShared<Config>>();
@@ -35,7 +37,9 @@ __global__ void __launch_bounds__(Config::kForward.warps* kWarpThreads)
 
   const ForwardWork work = arguments.work(blockIdx.x);
   const QueryTile tile = arguments.tiles[work.tile];
-  const int warp_row = warp_index() * kBlocks * kWarpRows;
+  const int warp_row = warp_index() % Config::kForward.warps * kBlocks * kWarpRows;
+  const int column =
+      Config::kSlices == 1 ? 0 : warp_index() / Config::kForward.warps * Config::kColumns;
   KeyWalk walk(tile, arguments.ranges, kKeys);
   const auto load_keys = [&] {
     shared.k.template load_keys<kThreads>(kv.k, kv.context_k, rows, walk.key_begin(), work.key_head,
@@ -45,7 +49,7 @@ __global__ void __launch_bounds__(Config::kForward.warps* kWarpThreads)
                                            work.bundle, heads.key_size);
   load_keys();
 
-  Fragment<Config::kHeadSize> out[kBlocks];
+  Fragment<Config::kColumns> out[kBlocks];
   SoftmaxState states[kBlocks];
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i) out[i].clear();
@@ -75,13 +79,13 @@ __global__ void __launch_bounds__(Config::kForward.warps* kWarpThreads)
       weights[i].round_from(scores[i]);
       if (states[i].max_moved()) states[i].rescale(out[i]);
     }
-    add_product(out, weights, shared.v);
+    add_product(out, weights, shared.v, column);
   }
 
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i) {
     states[i].template store<T>(out[i], arguments, tile.begin, work.bundle,
-                                warp_row + i * kWarpRows);
+                                warp_row + i * kWarpRows, column);
   }
 }
 
@@ -90,8 +94,8 @@ ForwardKernel forward_kernel() {
   using Shared = ForwardShared<Config>;
   static_assert(sizeof(Shared) <= kSharedBytes);
   const auto start = [](const ForwardArguments& arguments, Stream stream) {
-    launch(forward<Config>, arguments.work_count(), Config::kForward.warps * kWarpThreads,
-           sizeof(Shared), stream, arguments);
+    launch(forward<Config>, arguments.work_count(), Shared::kThreads, sizeof(Shared), stream,
+           arguments);
   };
   return {Shared::kRows, Config::kForward.keys, Config::kHeadSize, start};
 }

@@ -37,17 +37,17 @@ TREEFOLD_DEVICE void add_row_products(Fragment<kColumns> (&d)[kBlocks],
   }
 }
 
-// d += a b, with `a` in registers.
-template <Half T, int kBlocks, int kColumns, int kDepth>
+// d += a b, with `a` in registers, for the columns of `b` from `first`.
+template <Half T, int kBlocks, int kColumns, int kDepth, int kWidth>
 TREEFOLD_DEVICE void add_product(Fragment<kColumns> (&d)[kBlocks],
                                  const Operand<T, kDepth> (&a)[kBlocks],
-                                 const Tile<T, kDepth, kColumns>& b) {
+                                 const Tile<T, kDepth, kWidth>& b, int first = 0) {
 #pragma unroll
   for (int depth = 0; depth < kDepth; depth += 16) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       uint32_t right[4];
-      read_block<false, true>(right, b, depth, column);
+      read_block<false, true>(right, b, depth, first + column);
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
         multiply_blocks<T>(d[i], column, a[i].pairs + depth / 4, right);

@@ -3,11 +3,17 @@
 // Two warpgroups take turns on the tensor cores. They compute S and dP transposed, so that P and dS
 // feed dV and dK from registers, and leave dS in shared memory, from where each computes half of
 // dQ. In a third, one thread loads tiles and two add dQ to its float32 sums.
+//
+// The sums of wide heads need the registers of a pair of blocks, which share a task in one of two
+// ways. By slice, each has half of the columns, and they add up their parts of S and dP. By
+// operand, one has K and Q and computes S and dK, the other has V and dO and computes dP and dV,
+// and they swap S and dP. Either way, each computes half of dQ's columns.
 #pragma once
 
 #include "attention/gpu/key_task.cuh"
 #include "attention/gpu/query_rows.cuh"
 #include "attention/sm90/tensor_map.h"
+#include "gpu/sm90/pair.cuh"
 #include "gpu/sm90/product.cuh"
 
 namespace treefold::sm90 {
@@ -20,17 +26,25 @@ struct BackwardMaps {
 template <class Config>
 struct Backward {
   using T = typename Config::Element;
-  static constexpr int kSize = Config::kHeadSize;
+  static constexpr int kSize = Config::kColumns;
   static constexpr int kRows = Config::kBackward.rows;
   static constexpr int kKeys = Config::kBackward.keys;
   static constexpr int kStages = Config::kBackward.stages;
   static constexpr bool kStaged = Config::kBackward.staged;
-  static constexpr int kPanels = Tile<kKeys, kSize>::kPanels;
-  static constexpr int kWidth = kPanels * kPanelColumns;
+  static constexpr bool kBySlice = Config::kSlices == 2;
+  static constexpr bool kByOperand = Config::kBackward.by_operand;
+  static constexpr int kBlocks = kBySlice || kByOperand ? 2 : 1;
+  static constexpr int kOperands = kByOperand ? 1 : 2;
+  static constexpr int kPanels = Tile<kKeys, Config::kHeadSize>::kPanels / kBlocks;  // of dQ
+  static constexpr int kWidth = kBlocks * kPanels * kPanelColumns;
   static constexpr int kThreads = 3 * kGroupThreads;
 
   // With 128 keys each warpgroup takes half of them. With 64, one sums dK and the other dV.
   static constexpr bool kSplitsKeys = kKeys == 2 * kGroupRows;
+
+  // Unstaged additions to dQ share the way out of the multiprocessor with the mail. With only one
+  // product in flight there are registers to hold them back until that way is free.
+  static constexpr bool kLate = kByOperand && !kStaged;
 
   // dQ is dealt out to the warpgroups in pieces: panels or, where there is only one, halves of it.
   static constexpr int kPieces = kPanels == 1 ? 2 : kPanels;
@@ -39,32 +53,49 @@ struct Backward {
 
   static constexpr int kFirstGroupPieces = kPieces / 2;
 
+  // One a warp and, by slice, one more for the dP of the first warpgroup.
+  static constexpr int kMailboxes = (kBySlice ? 3 : 2) * kGroupWarps;
+
   struct Shared {
-    Tile<kKeys, kSize> k;
-    Tile<kKeys, kSize> v;
-    Tile<kRows, kSize> q[kStages];
-    Tile<kRows, kSize> d_out[kStages];
+    Tile<kKeys, kSize> held[kOperands];               // K and V, or one of them
+    Tile<kRows, kSize> streamed[kOperands][kStages];  // likewise Q and dO
     Tile<kRows, kKeys> ds[2];
+    Optional<kByOperand, Tile<kKeys, kSize / 2>> k_for_dq;
     float4 dq[kPieces][kStaged ? kPieceFloats / 4 : 1];
     RowStatistics<kRows> statistics[kStages];
     Barrier keys_full;
     Ring<kStages> query_ring;
     Ring<1> dq_rings[2];
     uint32_t task;
+    Optional<kBlocks == 2, Mailbox<kRows>[kMailboxes]> mail;
   };
 
   const BackwardArguments& arguments;
   const BackwardMaps& maps;
   Shared& shared;
 
+  static TREEFOLD_DEVICE int rank() { return block_rank<kBlocks>(); }
+  static TREEFOLD_DEVICE int column() { return kBySlice ? rank() * kSize : 0; }
+
+  // Whether `held[operand]` is K, and `streamed[operand]` Q.
+  static TREEFOLD_DEVICE bool makes_scores(int operand) {
+    return (kByOperand ? rank() : operand) == 0;
+  }
+
   TREEFOLD_DEVICE void load() const {
     const BlockTask block(arguments, shared.task);
     if (block.steps() == 0) return;
-    const KeyValueMaps& kv = maps.kv;
+    const CUtensorMap& k = block.in_context() ? maps.kv.context_k : maps.kv.k;
+    const CUtensorMap& v = block.in_context() ? maps.kv.context_v : maps.kv.v;
     Barrier& keys = shared.keys_full;
-    keys.arrive_expecting(sizeof(shared.k) + sizeof(shared.v));
-    shared.k.load(block.in_context() ? kv.context_k : kv.k, block.key_row(), block.key_head, keys);
-    shared.v.load(block.in_context() ? kv.context_v : kv.v, block.key_row(), block.key_head, keys);
+    keys.arrive_expecting(sizeof(shared.held) + (kByOperand ? sizeof(shared.k_for_dq) : 0));
+#pragma unroll
+    for (int i = 0; i < kOperands; ++i) {
+      shared.held[i].load(makes_scores(i) ? k : v, block.key_row(), block.key_head, keys, column());
+    }
+    if constexpr (kByOperand) {
+      shared.k_for_dq.load(k, block.key_row(), block.key_head, keys, rank() * kSize / 2);
+    }
 
     const auto* statistics = static_cast<const RowStatistics<kRows>*>(arguments.statistics);
     Slot<kStages> slot;
@@ -72,21 +103,24 @@ struct Backward {
       const int query = step.tile * arguments.rows.token(kRows);
       const int head = arguments.rows.head(step.bundle, 0);
       Barrier& full = shared.query_ring.wait_empty(slot);
-      full.arrive_expecting(2 * sizeof(shared.q[0]) + sizeof(*statistics));
-      shared.q[slot.stage].load(maps.q, query, head, full);
-      shared.d_out[slot.stage].load(maps.d_out, query, head, full);
+      full.arrive_expecting(sizeof(shared.streamed) / kStages + sizeof(*statistics));
+#pragma unroll
+      for (int i = 0; i < kOperands; ++i) {
+        shared.streamed[i][slot.stage].load(makes_scores(i) ? maps.q : maps.d_out, query, head,
+                                            full, column());
+      }
       load_bytes(shared.statistics[slot.stage], statistics + block.index_of(step), full);
     }
   }
 
   static TREEFOLD_DEVICE float* dq_piece(const BackwardArguments& arguments, int64_t index,
                                          int piece) {
-    return arguments.dq_sums + (index * kPieces + piece) * kPieceFloats;
+    return arguments.dq_sums + ((index * kBlocks + rank()) * kPieces + piece) * kPieceFloats;
   }
 
   TREEFOLD_DEVICE void add_dq(int group) const {
     const BlockTask block(arguments, uniform(shared.task));
-    TurnKeeper turns(arguments, block.task, group);
+    TurnKeeper turns(arguments, block.task, 2 * rank() + group);
     Ring<1>& ring = shared.dq_rings[group];
     Slot<1> slot;
     const int first = group * kFirstGroupPieces;
@@ -147,13 +181,30 @@ struct Backward {
         }
       }
       BlockTask(arguments_, uniform(shared_.task))
-          .finish<T, kKeys, kWidth, kSumsDk, kSumsDv>(dk_, dv_, warp_, warp_row());
+          .finish<T, kKeys, kWidth, kSumsDk, kSumsDv>(dk_, dv_, rank() * 2 * kGroupWarps + warp_,
+                                                      warp_row(), column());
+      if constexpr (kBlocks == 2) shared_.mail[warp_].close(weighed_);
+      if constexpr (kBySlice && kSumsDk) dp_mail().close(weighed_);
     }
 
    private:
+    static constexpr bool kComputesScores = kSumsDk || !kByOperand;
+    static constexpr bool kComputesDp = kByOperand ? kSumsDv : kSumsDk;
+    static constexpr bool kNeedsDs = kSumsDk || kByOperand;
     static constexpr int kOwnPieces = kSumsDk ? kFirstGroupPieces : kPieces - kFirstGroupPieces;
 
     [[nodiscard]] TREEFOLD_DEVICE int warp_row() const { return warp_ * kWarpRows % kKeys; }
+    [[nodiscard]] TREEFOLD_DEVICE auto& dp_mail() const {
+      return shared_.mail[2 * kGroupWarps + warp_];
+    }
+
+    [[nodiscard]] TREEFOLD_DEVICE const auto& k_for_dq() const {
+      if constexpr (kByOperand) {
+        return shared_.k_for_dq;
+      } else {
+        return shared_.held[0];
+      }
+    }
 
     // Computes a step's P and dS, and passes the baton on once their products have started.
     template <bool kFirst>
@@ -164,12 +215,12 @@ struct Backward {
       shared_.query_ring.wait_full(slot_);
       // ptxas reuses no register of a product until all have finished.
       if constexpr (!kFirst) wait_sums();
-      start_product<T, kSize>(scores, along_columns(shared_.k, group_row),
-                              along_columns(shared_.q[slot_.stage]));
-      if constexpr (kSumsDk) {
-        start_product<T, kSize>(dp, along_columns(shared_.v, group_row),
-                                along_columns(shared_.d_out[slot_.stage]));
-      }
+      const auto start = [&](Fragment<kRows>& product, int operand) {
+        start_product<T, kSize>(product, along_columns(shared_.held[operand], group_row),
+                                along_columns(shared_.streamed[operand][slot_.stage]));
+      };
+      if constexpr (kComputesScores) start(scores, 0);
+      if constexpr (kComputesDp) start(dp, kOperands - 1);
       baton_.pass();
       if constexpr (!kFirst) {
         shared_.query_ring.release(summed_slot_);
@@ -178,13 +229,11 @@ struct Backward {
 
       const SoftmaxGradient<T, kRows> gradient{arguments_, shared_.statistics[slot_.stage], keys_,
                                                step_.tile, block_.task.masked(step_.tile)};
-      wait_products<kSumsDk ? 1 : 0>(scores);
-      gradient.start(scores);
-      if constexpr (kSumsDk) wait_products<0>(dp, scores);
+      complete(scores, dp, gradient);
       gradient.finish(scores, dp);
 
       if constexpr (kSumsDv) p_.round_from(scores);
-      if constexpr (kSumsDk) {
+      if constexpr (kNeedsDs) {
         ds_.round_from(dp);
         shared_.ds[weighed_ % 2].store_transposed(ds_, warp_row());
         fence_shared_writes();
@@ -195,6 +244,33 @@ struct Backward {
       block_.advance(step_);
     }
 
+    // Waits for S and dP, this block's and its partner's, and starts on the gradient meanwhile.
+    TREEFOLD_DEVICE void complete(Fragment<kRows>& scores, Fragment<kRows>& dp,
+                                  const SoftmaxGradient<T, kRows>& gradient) {
+      if constexpr (kByOperand) {
+        auto& mail = shared_.mail[warp_];
+        Fragment<kRows>& own = kComputesScores ? scores : dp;
+        wait_products<0>(own);
+        mail.send(own, weighed_);
+        if constexpr (kComputesDp) mail.read(scores, weighed_);
+        gradient.start(scores);
+        if constexpr (kComputesScores) mail.read(dp, weighed_);
+      } else {
+        wait_products<kComputesDp ? 1 : 0>(scores);
+        if constexpr (kBySlice) {
+          shared_.mail[warp_].send(scores, weighed_);
+          if constexpr (kComputesDp) {
+            wait_products<0>(dp, scores);
+            dp_mail().send(dp, weighed_);
+          }
+          shared_.mail[warp_].add_to(scores, weighed_);
+        }
+        gradient.start(scores);
+        if constexpr (kComputesDp) wait_products<0>(dp, scores);
+        if constexpr (kComputesDp && kBySlice) dp_mail().add_to(dp, weighed_);
+      }
+    }
+
     // Starts the last step's share of dK and dV, and computes dQ for the newest dS that the baton
     // shows to be whole: that step's in the second warpgroup, the one before in the first.
     template <bool kWithSums>
@@ -203,7 +279,7 @@ struct Backward {
       const auto& ds = shared_.ds[whole & 1];
       const auto start_dq = [&](Fragment<kPieceRows>& dq, int own_piece) {
         const int piece = group_ * kFirstGroupPieces + own_piece;
-        start_product<T, kKeys>(dq, along_rows(shared_.k, kPanels == 1 ? 0 : piece),
+        start_product<T, kKeys>(dq, along_rows(k_for_dq(), kPanels == 1 ? 0 : piece),
                                 along_columns(ds, kPanels == 1 ? piece * kPieceRows : 0));
       };
       baton_.take();
@@ -216,13 +292,15 @@ struct Backward {
       Fragment<kPieceRows> dq;
       start_dq(dq, kOwnPieces - 1);
       if constexpr (kWithSums && kSumsDv) {
-        start_adding_product(dv_, p_, along_rows(shared_.d_out[summed_slot_.stage]));
+        start_adding_product(dv_, p_,
+                             along_rows(shared_.streamed[kOperands - 1][summed_slot_.stage]));
       }
       if constexpr (kWithSums && kSumsDk) {
-        start_adding_product(dk_, ds_, along_rows(shared_.q[summed_slot_.stage]));
+        start_adding_product(dk_, ds_, along_rows(shared_.streamed[0][summed_slot_.stage]));
       }
       wait_products<kWithSums ? kSumsDv + kSumsDk : 0>(dq);
-      if (whole >= 0) hand_over(dq, kOwnPieces - 1);
+      if (kLate || whole >= 0) hand_over(dq, kOwnPieces - 1);
+      unpublished_ = whole >= 0;
     }
 
     TREEFOLD_DEVICE void hand_over(const Fragment<kPieceRows>& dq, int own_piece) {
@@ -233,21 +311,29 @@ struct Backward {
         for (int i = 0; i < dq.kSize / 4; ++i) {
           shared_.dq[piece][i * kGroupThreads + threadIdx.x % kGroupThreads] = dq.quad(i);
         }
-        unpublished_ = true;
+      } else if constexpr (kLate) {
+        late_dq_ = dq;
       } else {
-        add_to_sums(dq, dq_piece(arguments_, block_.index_of(dq_step_), piece) +
-                            warp_ % kGroupWarps * kQuadFloats);
-        if (own_piece == kOwnPieces - 1) block_.advance(dq_step_);
+        add_directly(dq, own_piece);
       }
     }
 
-    // Apart from `hand_over`, because the fence would hold up the products that follow it.
+    TREEFOLD_DEVICE void add_directly(const Fragment<kPieceRows>& dq, int own_piece) {
+      const int piece = group_ * kFirstGroupPieces + own_piece;
+      add_to_sums(dq, dq_piece(arguments_, block_.index_of(dq_step_), piece) +
+                          warp_ % kGroupWarps * kQuadFloats);
+      if (own_piece == kOwnPieces - 1) block_.advance(dq_step_);
+    }
+
+    // Apart from `hand_over`, because it would hold up the products that follow it.
     TREEFOLD_DEVICE void publish_dq() {
-      if (!kStaged || !unpublished_) return;
-      fence_shared_writes();
-      shared_.dq_rings[group_].full[0].arrive_as_warp();
-      dq_slot_.advance();
-      unpublished_ = false;
+      if (!unpublished_) return;
+      if constexpr (kLate) add_directly(late_dq_, kOwnPieces - 1);
+      if constexpr (kStaged) {
+        fence_shared_writes();
+        shared_.dq_rings[group_].full[0].arrive_as_warp();
+        dq_slot_.advance();
+      }
     }
 
     TREEFOLD_DEVICE void wait_sums() {
@@ -270,6 +356,7 @@ struct Backward {
     Slot<kStages> slot_;
     Slot<kStages> summed_slot_;  // where the Q and dO that belong to `p_` and `ds_` lie
     Slot<1> dq_slot_;
+    Fragment<kPieceRows> late_dq_;
     Fragment<kSize> dk_;
     Fragment<kSize> dv_;
     Operand<T, kRows> p_;
@@ -278,13 +365,20 @@ struct Backward {
 
   TREEFOLD_DEVICE void run() const {
     if (threadIdx.x == 0) {
-      shared.task = draw_task(arguments);
+      if (rank() == 0 || arguments.turns == nullptr) shared.task = draw_task(arguments, kBlocks);
       shared.keys_full.init(1);
       shared.query_ring.init(1, 2 * kGroupWarps);
       for (Ring<1>& ring : shared.dq_rings) ring.init(kGroupWarps, 1);
+      if constexpr (kBlocks == 2) {
+        for (auto& box : shared.mail) box.init();
+      }
       fence_shared_writes();
     }
-    __syncthreads();
+    sync_blocks<kBlocks>();
+    if (kBlocks == 2 && arguments.turns != nullptr) {
+      if (rank() == 1 && threadIdx.x == 0) shared.task = read_partner(shared.task);
+      sync_blocks<kBlocks>();
+    }
     const int warp = warp_index();
     if (warp < kGroupWarps) {
       shrink_registers<24>();
@@ -295,9 +389,9 @@ struct Backward {
       }
     } else {
       grow_registers<240>();
-      if constexpr (kSplitsKeys) {
+      if constexpr (kSplitsKeys && !kByOperand) {
         Group<true, true>(*this, warp - kGroupWarps).run();
-      } else if (warp < 2 * kGroupWarps) {
+      } else if (kByOperand ? rank() == 0 : warp < 2 * kGroupWarps) {
         Group<true, false>(*this, warp - kGroupWarps).run();
       } else {
         Group<false, true>(*this, warp - kGroupWarps).run();
@@ -326,9 +420,9 @@ BackwardKernel backward_kernel() {
         map_queries(arguments.gradients.out, rows, heads.queries, heads.value_size, Block::kRows),
         map_keys(attention, rows, Block::kKeys)};
     around_tasks<typename Block::T, Block::kRows, Block::kWidth>(
-        arguments, stream, [&](int64_t blocks) {
-          launch(backward<Config>, blocks, Block::kThreads, sizeof(typename Block::Shared), stream,
-                 arguments, maps);
+        arguments, stream, [&](int64_t tasks) {
+          launch<Block::kBlocks>(backward<Config>, tasks * Block::kBlocks, Block::kThreads,
+                                 sizeof(typename Block::Shared), stream, arguments, maps);
         });
   };
   return {Block::kRows, Block::kKeys, Block::kWidth, start};

@@ -4,6 +4,8 @@
 // 128.
 #pragma once
 
+#include "attention/gpu/kernel.h"
+
 namespace treefold::sm90 {
 
 struct ForwardShape {
@@ -19,14 +21,16 @@ constexpr ForwardShape forward_shape(int head_size) {
   if (head_size == 96) return {3, 96, 2, 2, 12};
   if (head_size == 128) return {3, 80, 3, 2, 24};
   if (head_size == 192) return {2, 96, 2, 1, 36};
-  return {2, 80, 2, 1, 30};
+  if (head_size == 256) return {2, 80, 2, 1, 30};
+  return {2, 64, 2, 1, 24};
 }
 
 struct BackwardShape {
   int rows;  // a thread holds this many registers of S and dP, beside at most 128 of dK and dV
   int keys;
   int stages;
-  bool staged = true;  // dQ goes through shared memory, and not straight from registers
+  bool staged = true;       // dQ goes through shared memory, and not straight from registers
+  bool by_operand = false;  // two blocks share the keys: one has K and Q, the other V and dO
 };
 
 constexpr BackwardShape backward_shape(int head_size, bool takes_turns) {
@@ -35,14 +39,17 @@ constexpr BackwardShape backward_shape(int head_size, bool takes_turns) {
   // Only staged additions can take turns. Here they load shared memory, which bounds the pass.
   if (head_size == 128) return {64, 128, 3, takes_turns};
   if (head_size == 192) return {64, 64, 2};
-  // Here they leave room for fewer rows, which is slower.
-  return takes_turns ? BackwardShape{48, 64, 2} : BackwardShape{64, 64, 2, false};
+  // From here on they leave room for fewer rows, which is slower.
+  if (head_size == 256) return {takes_turns ? 48 : 64, 128, 2, takes_turns, true};
+  return {takes_turns ? 32 : 48, 64, 2, takes_turns};
 }
 
 template <class T, int kSize, bool kTakesTurns = false>
 struct Config {
   using Element = T;
   static constexpr int kHeadSize = kSize;
+  static constexpr int kColumns = gpu::slice_columns(kSize);
+  static constexpr int kSlices = kSize / kColumns;  // each has a block; the two form a pair
   static constexpr ForwardShape kForward = forward_shape(kSize);
   static constexpr BackwardShape kBackward = backward_shape(kSize, kTakesTurns);
 };

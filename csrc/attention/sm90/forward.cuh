@@ -3,6 +3,9 @@
 // One thread, the loader, draws query tiles from a counter, walks their key tiles and streams Q, K
 // and V through rings in shared memory. Each other warpgroup attends for 64 of the tile's rows, and
 // learns all that it needs of the forest from notes that travel with the tiles.
+//
+// A head of two slices takes a pair of blocks, which end after one query tile. Each sums the scores
+// over its own columns and adds its partner's.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +13,7 @@
 #include "attention/gpu/softmax.cuh"
 #include "attention/sm90/tensor_map.h"
 #include "gpu/runtime.h"
+#include "gpu/sm90/pair.cuh"
 #include "gpu/sm90/product.cuh"
 
 namespace treefold::sm90 {
@@ -22,7 +26,8 @@ struct ForwardMaps {
 template <class Config>
 struct Forward {
   using T = typename Config::Element;
-  static constexpr int kSize = Config::kHeadSize;
+  static constexpr int kSize = Config::kColumns;
+  static constexpr int kBlocks = Config::kSlices;
   static constexpr int kKeys = Config::kForward.keys;
   static constexpr int kGroups = Config::kForward.groups;
   static constexpr int kRows = kGroups * kGroupRows;
@@ -57,11 +62,14 @@ struct Forward {
     Ring<kQueryStages> q_ring;
     Ring<kStages> k_ring;
     Ring<kStages> v_ring;
+    Optional<kBlocks == 2, Mailbox<kKeys>[kGroups * kGroupWarps]> mail;
   };
 
   const ForwardArguments& arguments;
   const ForwardMaps& maps;
   Shared& shared;
+
+  static TREEFOLD_DEVICE int column() { return block_rank<kBlocks>() * kSize; }
 
   TREEFOLD_DEVICE void load_keys(Slot<kStages> slot, KeyNote note, int head) const {
     const int context = arguments.rows.context;
@@ -71,7 +79,7 @@ struct Forward {
     shared.key_notes[slot.stage] = note;
     full.arrive_expecting(sizeof(shared.k[0]) + (masked ? sizeof(KeyEnds) : 0));
     shared.k[slot.stage].load(in_context ? maps.kv.context_k : maps.kv.k,
-                              in_context ? note.begin : note.begin - context, head, full);
+                              in_context ? note.begin : note.begin - context, head, full, column());
     if (masked) {
       const int32_t* ends = arguments.ends_for(note.begin);
       load_bytes(shared.key_ends[slot.stage], ends + (note.begin & ~3), full);
@@ -83,15 +91,15 @@ struct Forward {
     Barrier& full = shared.v_ring.wait_empty(slot);
     full.arrive_expecting(sizeof(shared.v[0]));
     shared.v[slot.stage].load(begin < context ? maps.kv.context_v : maps.kv.v,
-                              begin < context ? begin : begin - context, head, full);
+                              begin < context ? begin : begin - context, head, full, column());
   }
 
   TREEFOLD_DEVICE void load() const {
     const Rows& rows = arguments.rows;
     Slot<kQueryStages> q_slot;
     Slot<kStages> k_slot;
-    for (int index = blockIdx.x; index < arguments.work_count();
-         index = gridDim.x + atomicAdd(arguments.next_work, 1)) {
+    for (int index = blockIdx.x / kBlocks; index < arguments.work_count();
+         index = gridDim.x + (kBlocks == 1 ? atomicAdd(arguments.next_work, 1) : 0)) {
       const auto [head, tile_index, bundle] = arguments.work(index);
       const QueryTile tile = arguments.tiles[tile_index];
       KeyWalk walk(tile, arguments.ranges, kKeys);
@@ -99,7 +107,8 @@ struct Forward {
       Barrier& q_full = shared.q_ring.wait_empty(q_slot);
       shared.query_notes[q_slot.stage] = {tile.begin, bundle};
       q_full.arrive_expecting(sizeof(shared.q[0]));
-      shared.q[q_slot.stage].load(maps.q, tile.begin - rows.context, rows.head(bundle, 0), q_full);
+      shared.q[q_slot.stage].load(maps.q, tile.begin - rows.context, rows.head(bundle, 0), q_full,
+                                  column());
       q_slot.advance();
 
       // K runs one tile ahead of V, as the products do.
@@ -138,6 +147,7 @@ struct Forward {
       SoftmaxState state;
       Slot<kStages> v_slot;
       bool last;
+      uint32_t letter = 0;
 
       const auto start_values = [&] {
         start_adding_product(out, weights, along_rows(shared.v[v_slot.stage]));
@@ -161,6 +171,10 @@ struct Forward {
         const int flags = uniform(keys.flags);
         last = flags & kLast;
         wait_products<overlap ? 1 : 0>(scores);
+        if constexpr (kBlocks == 2) {
+          shared.mail[warp].send(scores, letter);
+          shared.mail[warp].add_to(scores, letter++);
+        }
         const float unit =
             cap_and_mask<T>(scores, arguments, flags & kMasked, tile.begin, warp_row, keys.begin,
                             shared.key_ends[k_slot.stage].values + (keys.begin & 3));
@@ -185,7 +199,8 @@ struct Forward {
       shared.q_ring.release(q_slot);
       start_values();
       finish_values();
-      state.store<T>(out, arguments, tile.begin, tile.bundle, warp_row);
+      state.store<T>(out, arguments, tile.begin, tile.bundle, warp_row, column());
+      if constexpr (kBlocks == 2) shared.mail[warp].close(letter);
     }
   }
 
@@ -194,9 +209,12 @@ struct Forward {
       shared.q_ring.init(1, kGroups * kGroupWarps);
       shared.k_ring.init(1, kGroups * kGroupWarps);
       shared.v_ring.init(1, kGroups * kGroupWarps);
+      if constexpr (kBlocks == 2) {
+        for (auto& box : shared.mail) box.init();
+      }
       fence_shared_writes();
     }
-    __syncthreads();
+    sync_blocks<kBlocks>();
     const int warp = warp_index();
     if (warp < kGroupWarps) {
       shrink_registers<kGroups == 2 ? 40 : 32>();
@@ -225,10 +243,13 @@ ForwardKernel forward_kernel() {
     const ForwardMaps maps{
         map_queries(attention.q, arguments.rows, heads.queries, heads.key_size, Block::kRows),
         map_keys(attention, arguments.rows, Block::kKeys)};
-    launch(forward<Config>, std::min<int64_t>(arguments.work_count(), multiprocessors()),
-           Block::kThreads, sizeof(typename Block::Shared), stream, arguments, maps);
+    const int64_t work = arguments.work_count();
+    launch<Block::kBlocks>(
+        forward<Config>,
+        Block::kBlocks == 2 ? 2 * work : std::min<int64_t>(work, multiprocessors()),
+        Block::kThreads, sizeof(typename Block::Shared), stream, arguments, maps);
   };
-  return {Block::kRows, Block::kKeys, Block::kSize, start};
+  return {Block::kRows, Block::kKeys, Config::kHeadSize, start};
 }
 
 }  // namespace treefold::sm90

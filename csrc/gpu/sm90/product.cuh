@@ -28,15 +28,21 @@ struct SharedOperand {
   }
 };
 
+// In a cluster, an address has the block's rank in its high bits, which a descriptor has no room
+// for.
+TREEFOLD_DEVICE uint32_t address_in_block(const void* pointer) {
+  return shared_address(pointer) % (1 << 18);
+}
+
 template <int kRows, int kColumns>
 TREEFOLD_DEVICE auto along_columns(const Tile<kRows, kColumns>& tile, int first_row = 0) {
-  return SharedOperand<kRows * kPanelRowBytes, false>{shared_address(&tile) +
+  return SharedOperand<kRows * kPanelRowBytes, false>{address_in_block(&tile) +
                                                       first_row * kPanelRowBytes};
 }
 
 template <int kRows, int kColumns>
 TREEFOLD_DEVICE auto along_rows(const Tile<kRows, kColumns>& tile, int first_panel = 0) {
-  return SharedOperand<kRows * kPanelRowBytes, true>{shared_address(tile.panels[first_panel])};
+  return SharedOperand<kRows * kPanelRowBytes, true>{address_in_block(tile.panels[first_panel])};
 }
 
 struct RegisterOperand {

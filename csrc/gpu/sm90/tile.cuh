@@ -34,13 +34,15 @@ struct alignas(1024) Tile {
   uint8_t panels[kPanels][kPanelBytes];
 
   // Called by one thread, which announces sizeof(Tile) to the barrier.
-  TREEFOLD_DEVICE void load(const CUtensorMap& map, int token, int head, Barrier& barrier) {
+  TREEFOLD_DEVICE void load(const CUtensorMap& map, int token, int head, Barrier& barrier,
+                            int column = 0) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       asm volatile(
           "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
           " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(panels[panel])),
-          "l"(&map), "r"(panel * kPanelColumns), "r"(head), "r"(token), "r"(barrier.address())
+          "l"(&map), "r"(column + panel * kPanelColumns), "r"(head), "r"(token),
+          "r"(barrier.address())
           : "memory");
     }
   }

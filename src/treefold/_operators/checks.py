@@ -5,8 +5,6 @@ from torch import Tensor
 
 from treefold._operators.tensors import DTYPES
 
-MAX_HEAD_SIZE = 256
-
 # Kernels multiply and divide by these factors in float32.
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-30, 1e30
 
@@ -63,13 +61,13 @@ def check_three_axes(name: str, tensor: Tensor) -> None:
         )
 
 
-def check_heads(name: str, tensor: Tensor) -> None:
+def check_heads(name: str, tensor: Tensor, largest: int) -> None:
     """`tensor` has three axes."""
     _, heads, size = tensor.shape
     if heads == 0:
         raise ValueError(f"{name}: must have at least one head")
-    if not 1 <= size <= MAX_HEAD_SIZE:
-        raise ValueError(f"{name}: the head size must be from 1 to {MAX_HEAD_SIZE}, not {size}")
+    if not 1 <= size <= largest:
+        raise ValueError(f"{name}: the head size must be from 1 to {largest}, not {size}")
 
 
 def check_factor(name: str, value: float | None) -> None:

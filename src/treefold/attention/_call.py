@@ -5,7 +5,7 @@ called, everything is checked and allocated, and there is at least one query.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,13 +15,20 @@ from treefold._operators.tensors import DTYPES, address, view
 NO_WINDOW = 0
 
 
+class Mask(NamedTuple):
+    """What decides, beside the forest, which keys a query sees."""
+
+    window: int  # less than the forest's tokens, or NO_WINDOW
+    two_way: tuple[tuple[int, int], ...]
+
+
 @dataclass(slots=True)
 class Call:
     """Inputs have a contiguous last axis and any other strides; `out` and `lse` are contiguous."""
 
     forest: _core.Forest
     plans: dict[Any, Any]  # the back ends' own; lives as long as the forest's table
-    window: int  # less than the forest's tokens, or NO_WINDOW
+    mask: Mask
     deterministic: bool
     scale: float
     softcap: float  # 0 for none

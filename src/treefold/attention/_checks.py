@@ -1,5 +1,6 @@
 """What only attention's kernels take for granted about its arguments."""
 
+import torch
 from torch import Tensor
 
 from treefold._operators.checks import (
@@ -12,11 +13,13 @@ from treefold._operators.checks import (
     check_three_axes,
 )
 
+_MAX_HEAD_SIZE = 512
+
 
 def check_queries(q: Tensor) -> None:
     check_kernel_dtype("q", q)
     _check_axes("q", q)
-    check_heads("q", q)
+    check_heads("q", q, _MAX_HEAD_SIZE)
 
 
 def check_keys_values(q: Tensor, k: Tensor, v: Tensor, names: tuple[str, str] = ("k", "v")) -> None:
@@ -57,6 +60,15 @@ def check_sinks(sinks: Tensor, q: Tensor) -> None:
 def check_window(window: int | None) -> None:
     if window is not None and window < 1:
         raise ValueError(f"window: must be at least 1, or None for no window, not {window}")
+
+
+def checked_spans(two_way: Tensor | None) -> tuple[tuple[int, int], ...]:
+    """The native mask checks them against the forest."""
+    if two_way is None:
+        return ()
+    if not (two_way.dtype == torch.int32 and two_way.is_cpu and two_way.shape[1:] == (2,)):
+        raise TypeError("two_way: must be an int32 CPU tensor of shape [spans, 2]")
+    return tuple(map(tuple, two_way.tolist()))
 
 
 def _check_axes(name: str, tensor: Tensor) -> None:

@@ -18,8 +18,8 @@ def backward(call: Call, gradients: Gradients) -> None:
 
 
 def _planned(kind: type[_Kernel], call: Call) -> _Kernel:
-    key = kind, call.window
+    key = kind, call.mask
     if key not in call.plans:
-        call.plans[key] = kind(call.forest, call.window)
+        call.plans[key] = kind(call.forest, *call.mask)
     kernel: _Kernel = call.plans[key]
     return kernel

@@ -32,13 +32,13 @@ def _run(
         stream = torch.cuda.current_stream()
         mask = uploaded(
             call.plans,
-            (MaskTables, call.window),
+            (MaskTables, call.mask),
             stream,
-            lambda: MaskTables(call.forest, call.window),
+            lambda: MaskTables(call.forest, *call.mask),
         )
         plan = uploaded(
             call.plans,
-            (kind, call.window, kernels, q.dtype, q.shape[1:], call.v.shape[1:], options),
+            (kind, call.mask, kernels, q.dtype, q.shape[1:], call.v.shape[1:], options),
             stream,
             lambda: kind(kernels, call.forest, mask.native, attention, *options),
         )

@@ -2,7 +2,8 @@
 
 They take a forest as its table, and read it only when they run, so that one compiled graph serves
 every forest. The first `context` tokens of that forest have their keys and values in `context_k`
-and `context_v`, and no queries.
+and `context_v`, and no queries. Each row of `two_way` is the begin and end, context included, of an
+unbranched stretch whose tokens see one another both ways, as far back as the window reaches.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from torch import Tensor
 from treefold._operators import checks, dispatch, plans
 from treefold._operators.tensors import aligned, given
 from treefold.attention import _checks, _kept
-from treefold.attention._call import NO_WINDOW, Call, Gradients
+from treefold.attention._call import NO_WINDOW, Call, Gradients, Mask
 
 _BACK_ENDS = "treefold.attention._"
 
@@ -32,13 +33,25 @@ def forward(
     window: int | None,
     softcap: float | None,
     deterministic: bool,
+    two_way: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, and log2 of each softmax's denominator, which has no gradient."""
 
     def compute() -> tuple[Tensor, Tensor]:
         back_end = dispatch.back_end(_BACK_ENDS, "q", q.device)
         call = _checked_call(
-            q, k, v, context_k, context_v, sinks, table, scale, window, softcap, deterministic
+            q,
+            k,
+            v,
+            context_k,
+            context_v,
+            sinks,
+            table,
+            scale,
+            window,
+            softcap,
+            deterministic,
+            two_way,
         )
         if q.shape[0] > 0:
             back_end.forward(call)
@@ -63,6 +76,7 @@ def backward(
     window: int | None,
     softcap: float | None,
     deterministic: bool,
+    two_way: Tensor | None = None,
 ) -> list[Tensor]:
     """Returns a gradient for each of `q` to `sinks` that is given; the context's in float32."""
     back_end = dispatch.back_end(_BACK_ENDS, "q", q.device)
@@ -78,6 +92,7 @@ def backward(
         window,
         softcap,
         deterministic,
+        two_way,
         (out, lse),
     )
     checks.check_devices("q", q, d_out=d_out, out=out, lse=lse)
@@ -121,6 +136,7 @@ def _checked_call(
     window: int | None,
     softcap: float | None,
     deterministic: bool,
+    two_way: Tensor | None,
     results: tuple[Tensor, Tensor] | None = None,
 ) -> Call:
     _check_placement(q, k, v, context_k, context_v, sinks, table)
@@ -145,12 +161,14 @@ def _checked_call(
         checks.check_exactly("out", out, (tokens, heads, v.shape[2]), q.dtype)
         checks.check_exactly("lse", lse, (tokens, heads), torch.float32)
         out, lse = aligned(out.contiguous()), lse.contiguous()
+    if window is None or window >= forest.tokens:
+        window = NO_WINDOW
     if forest.context == 0:
         context_k = context_v = None
     return Call(
         forest=forest,
         plans=planned.plans,
-        window=NO_WINDOW if window is None or window >= forest.tokens else window,
+        mask=Mask(window, _checks.checked_spans(two_way)),
         deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
         scale=q.shape[2] ** -0.5 if scale is None else scale,
         softcap=softcap or 0.0,
@@ -216,7 +234,7 @@ def _differentiate(
     gradients = iter(backward(d_out, out, lse, *tensors, *ctx.table_and_options))
     return (
         *(None if tensor is None else next(gradients) for tensor in tensors),
-        *(None for _ in ctx.table_and_options),
+        *(None for _ in ctx.needs_input_grad[len(tensors) :]),
     )
 
 

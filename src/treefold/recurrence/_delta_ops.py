@@ -16,6 +16,7 @@ from treefold._operators.tensors import aligned, given
 from treefold.recurrence import _plans
 from treefold.recurrence._delta_call import Call, Gradients
 
+_MAX_HEAD_SIZE = 256
 _BACK_ENDS = "treefold.recurrence._delta_"
 
 # A GPU takes key and value sizes that are multiples of this. Zeros added change no result.
@@ -124,7 +125,7 @@ def _checked_plan(
     planned = _plans.look_up(table, exits)
     for name, tensor in ("q", q), ("v", v):
         checks.check_tokens(name, tensor, planned.tokens)
-        checks.check_heads(name, tensor)
+        checks.check_heads(name, tensor, _MAX_HEAD_SIZE)
     checks.check_exactly("k", k, q.shape, q.dtype)
     checks.check_dtype("v", v, q.dtype)
     heads, key_heads = v.shape[1], q.shape[1]
