@@ -63,6 +63,7 @@ def test_qwen3_5_reaches_the_same_weights_with_each_token_computed_once(tmp_path
 
 
 @pytest.mark.parametrize("top_entropy_quantile", [1.0, 0.5], ids=["one pass", "two passes"])
+@pytest.mark.usefixtures("without_spot_check")  # which plans a sample of its own
 def test_a_step_is_planned_once(model, tmp_path, top_entropy_quantile):
     with mock.patch.object(_core, "cut_into_pieces", wraps=_core.cut_into_pieces) as cut:
         run = train(GRPOTrainer, model, tmp_path, top_entropy_quantile=top_entropy_quantile)

@@ -19,8 +19,8 @@ from treefold.recurrence._delta_call import Call, Gradients
 _MAX_HEAD_SIZE = 256
 _BACK_ENDS = "treefold.recurrence._delta_"
 
-# A GPU takes key and value sizes that are multiples of this. Zeros added change no result.
-_SIZE_STEP = 8
+# Kernels take key and value sizes that are multiples of these. Zeros added change no result.
+_SIZE_STEP = {"cpu": 1, "cuda": 8}
 
 
 @dispatch.operator("delta_rule")
@@ -184,7 +184,7 @@ def _saved_shape(v: Tensor) -> tuple[int, int, int]:
 
 
 def _padded(x: Tensor) -> Tensor:
-    if x.is_cuda and (missing := -x.shape[2] % _SIZE_STEP):
+    if missing := -x.shape[2] % _SIZE_STEP["cuda" if x.is_cuda else "cpu"]:
         x = torch.nn.functional.pad(x, (0, missing))
     return aligned(x)
 
