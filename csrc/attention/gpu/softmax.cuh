@@ -32,6 +32,7 @@ TREEFOLD_DEVICE float hide_unless(bool seen, float logit) {
 
 // An edge of the token's two-way span, from the table `first_query` or `last_key`.
 TREEFOLD_DEVICE int span_edge(const int32_t* table, int token) {
+  asm volatile("" : "+r"(token));  // or the address would take registers all through a main loop
   return table == nullptr ? token : __ldg(table + token);
 }
 
