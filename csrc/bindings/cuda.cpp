@@ -2,6 +2,8 @@
 #include <cuda_runtime_api.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
 
 #include <array>
 #include <bit>
@@ -44,7 +46,8 @@ NB_MODULE(_cuda, module) {
   nb::enum_<Family>(module, "Family").value("sm80", Family::kSm80).value("sm90", Family::kSm90);
 
   bind_tables<MaskTables>(module, "MaskTables")
-      .def(nb::init<const Forest&, int32_t>(), "forest"_a, "window"_a);
+      .def(nb::init<const Forest&, int32_t, std::vector<TwoWaySpan>>(), "forest"_a, "window"_a,
+           "two_way"_a);
   bind_tables<Pass>(module, "Pass").def_prop_ro("scratch_bytes", &Pass::scratch_bytes);
   bind_gpu_delta_rule(module);
   bind_gpu_convolution(module);
