@@ -26,10 +26,11 @@ nb::object as_indices(const std::vector<int32_t>& values) {
 
 // Returns each piece's depth, table, tokens, path and rows.
 nb::list pieces_as_arrays(const Forest& forest, const Array<const int32_t>& last_tokens,
-                          int32_t max_tokens) {
+                          int32_t max_tokens, const Array<const int32_t>& whole) {
   const std::vector<Piece> pieces = [&] {
     const nb::gil_scoped_release unlocked;
-    return cut_into_pieces(forest, {last_tokens.data(), last_tokens.size()}, max_tokens);
+    return cut_into_pieces(forest, {last_tokens.data(), last_tokens.size()}, max_tokens,
+                           {whole.data(), whole.size()});
   }();
   nb::list result;
   for (const Piece& piece : pieces) {
@@ -44,7 +45,8 @@ nb::list pieces_as_arrays(const Forest& forest, const Array<const int32_t>& last
 }  // namespace
 
 void bind_pieces(nb::module_& module) {
-  module.def("cut_into_pieces", &pieces_as_arrays, "forest"_a, "last_tokens"_a, "max_tokens"_a);
+  module.def("cut_into_pieces", &pieces_as_arrays, "forest"_a, "last_tokens"_a, "max_tokens"_a,
+             "whole"_a);
   module.def(
       "merge_depths",
       [](const std::vector<std::vector<int32_t>>& ranks) { return merge_depths(ranks); },

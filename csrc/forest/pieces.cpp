@@ -43,15 +43,26 @@ void check_unshared(const Forest& forest, std::span<const int32_t> last_tokens, 
   }
 }
 
-// The same tokens, with every run that exceeds the budget cut into equal parts.
-Forest without_long_runs(const Forest& forest, int32_t budget) {
+// Moves the end of a part out of a stretch that must stay whole: back, unless that leaves nothing.
+int32_t outside_of(std::span<const int32_t> whole, int32_t begin, int32_t end) {
+  const auto next = std::ranges::upper_bound(whole, end);
+  const bool is_inside = (next - whole.begin()) % 2 == 1;
+  if (!is_inside) return end;
+  return *(next - 1) > begin ? *(next - 1) : *next;
+}
+
+// The same tokens, with every run that exceeds the budget cut into parts as equal as `whole` allows.
+Forest without_long_runs(const Forest& forest, int32_t budget, std::span<const int32_t> whole) {
   std::vector<RunShape> shapes;
   std::vector<int32_t> last_part;
   for (const Run& run : forest.runs()) {
     int32_t parent = run.parent == kNone ? kNone : last_part[run.parent];
-    for (int32_t rest = length(run), parts = (rest - 1) / budget + 1; parts > 0; --parts) {
-      shapes.push_back({parent, rest / parts});
-      rest -= rest / parts;
+    for (int32_t begin = run.begin; begin < run.end;) {
+      const int32_t rest = run.end - begin;
+      const int32_t parts = (rest - 1) / budget + 1;
+      const int32_t end = std::min(outside_of(whole, begin, begin + rest / parts), run.end);
+      shapes.push_back({parent, end - begin});
+      begin = end;
       parent = static_cast<int32_t>(shapes.size()) - 1;
     }
     last_part.push_back(parent);
@@ -246,10 +257,13 @@ std::vector<Visit> depth_first(const Drafts& drafts) {
 }  // namespace
 
 std::vector<Piece> cut_into_pieces(const Forest& forest, std::span<const int32_t> last_tokens,
-                                   int32_t max_tokens) {
+                                   int32_t max_tokens, std::span<const int32_t> whole) {
   if (max_tokens < 1) throw std::invalid_argument("max_tokens: must be at least 1");
+  if (whole.size() % 2 != 0 || !std::ranges::is_sorted(whole)) {
+    throw std::invalid_argument("whole: must hold ascending pairs of a begin and an end");
+  }
   check_unshared(forest, last_tokens, max_tokens);
-  const Forest cut = without_long_runs(forest, max_tokens);
+  const Forest cut = without_long_runs(forest, max_tokens, whole);
   const Drafts drafts(cut.runs(), max_tokens);
 
   PieceLayout layout(cut.runs(), drafts);

@@ -28,9 +28,11 @@ struct Piece {
 
 // The pieces depth first, larger subtrees first. Row r ends at `last_tokens[r]`, or is empty
 // (kNone) and in no piece. Takes O(tokens + rows + runs log runs).
+// `whole` holds the begin and the end of stretches that are never cut, such as images, ascending.
+// Each lies in one run. One that is longer than `max_tokens` makes a piece of its own length.
 // Throws std::invalid_argument if more than `max_tokens` tokens belong to one row alone.
 std::vector<Piece> cut_into_pieces(const Forest& forest, std::span<const int32_t> last_tokens,
-                                   int32_t max_tokens);
+                                   int32_t max_tokens, std::span<const int32_t> whole = {});
 
 // One list of depths for ranks that must make the same calls. A rank runs its next piece at the
 // next step of that depth, and a filler at every other step; it never loses a parent that way.

@@ -165,6 +165,23 @@ TEST(Pieces, RefuseOnlyWhatOneRowHasAlone) {
   EXPECT_THROW(cut_into_pieces(forest, Values{10}, 10), std::invalid_argument);
 }
 
+TEST(Pieces, NeverCutAWholeStretch) {
+  const auto sizes = [](int32_t max_tokens, const Values& whole) {
+    Values result;
+    for (const Piece& piece :
+         cut_into_pieces(Forest(chain(1, 12)), Values{11, 11}, max_tokens, whole)) {
+      result.push_back(static_cast<int32_t>(piece.tokens.size()));
+    }
+    return result;
+  };
+  EXPECT_EQ(sizes(6, {}), (Values{6, 6}));
+  EXPECT_EQ(sizes(6, {2, 6, 6, 9}), (Values{6, 6}));
+  EXPECT_EQ(sizes(8, {4, 9}), (Values{4, 8}));
+  EXPECT_EQ(sizes(4, {1, 10}), (Values{1, 9, 2}));
+  EXPECT_THROW(sizes(4, {1}), std::invalid_argument);
+  EXPECT_THROW(sizes(4, {5, 3}), std::invalid_argument);
+}
+
 // The depths of a random forest's pieces.
 Values random_depths(Random& random) {
   Values depths;

@@ -138,7 +138,8 @@ def test_head_size_that_attention_refuses():
         ("qwen3", {"attention_dropout": 0.1}),
         ("gpt2", {}),
         ("gpt2", {"resid_pdrop": 0.0, "embd_pdrop": 0.0}),
-        ("opt", {}),
+        ("opt", {"attention_dropout": 0.1}),
+        ("opt", {"layerdrop": 0.1}),
         ("mixtral", {"router_jitter_noise": 0.1}),
     ],
 )
@@ -155,12 +156,6 @@ def test_dropout_turned_off_as_trainers_do():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0
     assert_matches(model, treefold.score(model, ids, mask, entropy=True, strict=True), ids, mask)
-
-
-@pytest.mark.parametrize("dora", [False, True])
-def test_lora_dropout_is_caught(dora):
-    adapter = peft.LoraConfig(target_modules=["q_proj"], lora_dropout=0.1, use_dora=dora)
-    assert_unfolded(peft.get_peft_model(build("qwen3"), adapter).train(), "lora_dropout")
 
 
 def test_dropout_in_a_tower_that_text_skips():

@@ -48,6 +48,12 @@ EXACT = {
         **{"q_lora_rank": 16, "kv_lora_rank": 8, "first_k_dense_replace": 1},
         **{"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
     },
+    "gemma4_text": _LLAMA  # with its real heads, of size 512, in the layers without a window
+    | _ALTERNATE
+    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY},
+    # Their layers pass no keywords on to attention.
+    "stablelm": _LLAMA,
+    "nemotron": _LLAMA,
     # Its window reaches attention only through the mask.
     "phimoe": _LLAMA | _EXPERTS | {"sliding_window": 5},
 }

@@ -5,27 +5,22 @@ import re
 import subprocess
 import sys
 
-import datasets
 import peft
 import pytest
 import torch
-import transformers
 import trl
-from PIL import Image
 from trl_runs import (
-    END,
-    PAD,
-    WORDS,
     assert_folds_alike,
     assert_same,
     both,
     create,
     fresh_accelerate,
     save_model,
-    tokenizer,
+    train,
 )
 
-from treefold.trainers.trl import _obstacles
+from treefold.models import TOKEN_TYPES
+from treefold.trainers.trl import _obstacles, _rows
 from treefold.trl import GRPOTrainer
 
 
@@ -43,10 +38,15 @@ def assert_unfolded(cause, model, folder, **options):
     assert folded.logged("treefold/saving") == [1, 1]
 
 
-def test_dropout(tmp_path):
+def test_dropout_that_is_not_to_be_shared(tmp_path):
     arguments = {"peft_config": peft.LoraConfig(target_modules=["q_proj"], lora_dropout=0.1)}
-    model = save_model(tmp_path / "model")
-    assert_unfolded("disable_dropout=True", model, tmp_path, arguments=arguments, num_iterations=2)
+    model, options = save_model(tmp_path / "model"), {"num_iterations": 2}
+    stock = train(trl.GRPOTrainer, model, tmp_path, arguments=arguments, **options)
+    arguments["share_dropout"] = False
+    unfolded = train(GRPOTrainer, model, tmp_path, arguments=arguments, **options)
+    assert_same(stock, unfolded)
+    [warning] = unfolded.warnings
+    assert "disable_dropout=True" in warning
 
 
 def test_neftune(tmp_path):
@@ -58,57 +58,6 @@ def test_a_model_that_has_an_unknown_mixer(tmp_path):
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     model = save_model(tmp_path / "model", "minimax", **layers)
     assert_unfolded("mixes tokens", model, tmp_path, beta=0.1)
-
-
-class TestImages:
-    @pytest.fixture
-    def model(self, tmp_path):
-        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-        sizes["num_attention_heads"] = 2
-        words = {"vocab_size": WORDS, "pad_token_id": PAD, "eos_token_id": END}
-        config = transformers.LlavaConfig(
-            text_config=transformers.LlamaConfig(**sizes, **words, initializer_range=0.2),
-            vision_config=transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4),
-            image_token_index=3,
-            vision_feature_layer=-1,
-        )
-        torch.manual_seed(0)
-        transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path / "model")
-        return str(tmp_path / "model")
-
-    def options(self, **columns):
-        template = (
-            "{% for message in messages %}{% for part in message.content %}"
-            "{{ 'w3' if part.type == 'image' else part.text }} {% endfor %}{% endfor %}"
-        )
-        square = {"height": 8, "width": 8}
-        processor = transformers.LlavaProcessor(
-            transformers.CLIPImageProcessorPil(size=square, crop_size=square),
-            tokenizer(extra_special_tokens={"image_token": "w3"}),
-            patch_size=4,
-            vision_feature_select_strategy="default",
-            num_additional_image_tokens=1,
-            chat_template=template,
-        )
-        prompt = [{"role": "user", "content": [{"type": "text", "text": "w7 w8 w9 " * 8}]}]
-        if columns:
-            prompt[0]["content"] = "w7 w8 w9"
-        return {
-            "data": datasets.Dataset.from_dict({"prompt": [prompt] * 4, **columns}),
-            "arguments": {"processing_class": processor, "rollout_func": None},
-            "generation_kwargs": {"suppress_tokens": [3]},
-            "beta": 0.1,
-        }
-
-    def test_rows_with_the_same_ids_and_different_images_are_never_merged(self, model, tmp_path):
-        images = [Image.new("RGB", (8, 8), colour) for colour in ("red", "blue", "white", "black")]
-        assert_unfolded("images", model, tmp_path, **self.options(image=images))
-
-    def test_the_same_model_folds_on_text(self, model, tmp_path):
-        stock, folded = both(model, tmp_path, **self.options())
-        assert_same(stock, folded)
-        assert folded.warnings == []
-        assert folded.trained < stock.trained / 2
 
 
 def test_an_optimizer_that_steps_in_the_backward_pass_is_named(tmp_path):
@@ -141,7 +90,8 @@ def test_every_input_that_trl_hands_the_model_is_looked_for():
     call = source.split("self._get_per_token_logps_and_entropies(")[1].split("\n\n")[0]
     names = re.findall(r'inputs\.get\("(\w+)"\)', call)
     assert "pixel_values" in names
-    assert all(_obstacles.in_batch({name: torch.zeros(1)}) for name in names)
+    read = {*_rows.IMAGE_INPUTS, *_rows.IMAGE_COUNTS, *TOKEN_TYPES}
+    assert all(name in read or _obstacles.in_batch({name: torch.zeros(1)}) for name in names)
 
 
 def test_versions_outside_the_tested_range(monkeypatch):

@@ -166,7 +166,7 @@ def test_one_row_that_ids_do_not_describe_unfolds_the_batch_on_all_ranks(cluster
     batches = [pictured, shifted, rollouts(2)]
     folded = train(cluster, *job, ON, batches=batches)
     for warned in cluster.warnings():
-        assert "unfolded: it has images" in warned[0]
+        assert "unfolded: treefold does not fold its pixel_values" in warned[0]
         assert "unfolded: its position_ids" in warned[-1]
     assert [step.metrics["actor/treefold/saving"] > 1 for step in folded[0]] == [False, False, True]
     assert_same(folded, train(cluster, *job, batches=batches))

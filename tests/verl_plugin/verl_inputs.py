@@ -91,13 +91,13 @@ def save_models(folder):
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     config = transformers.Qwen3_5Config(text_config=sizes | delta_net, vision_config=vision)
     torch.manual_seed(0)
-    _save(transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes)), folder)
+    save_model(transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes)), folder)
     hybrid = transformers.Qwen3_5ForConditionalGeneration(config)
     hybrid.model.language_model.layers[0].linear_attn.A_log.data = torch.linspace(-5, 0, 4)
-    _save(hybrid, folder / "qwen3_5")
+    save_model(hybrid, folder / "qwen3_5")
 
 
-def _save(model, folder):
+def save_model(model, folder):
     model.save_pretrained(folder)
     words = tokenizers.models.WordLevel({"pad": 0, "unknown": 1, "end": 2}, "unknown")
     transformers.PreTrainedTokenizerFast(

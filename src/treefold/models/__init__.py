@@ -6,16 +6,17 @@ The public names are in `treefold`. The others here are what the trainers build 
 """
 
 from treefold.models._backward import backward, backward_job
-from treefold.models._job import Job, find_obstacle, prepare, try_folding
+from treefold.models._job import Job, find_media_obstacle, find_obstacle, prepare, try_folding
 from treefold.models._model import Model
 from treefold.models._obstacle import Obstacle
 from treefold.models._score import score, score_job
 from treefold.models.parallel import Ranks
-from treefold.models.plan import Rows, read_rows
+from treefold.models.plan import TOKEN_TYPES, Rows, read_rows
 from treefold.models.readouts import Scores
 from treefold.models.run import replaced
 
 __all__ = [
+    "TOKEN_TYPES",
     "Job",
     "Model",
     "Obstacle",
@@ -24,6 +25,7 @@ __all__ = [
     "Scores",
     "backward",
     "backward_job",
+    "find_media_obstacle",
     "find_obstacle",
     "prepare",
     "read_rows",

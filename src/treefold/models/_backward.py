@@ -1,6 +1,7 @@
 """`treefold.backward`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -10,8 +11,8 @@ from treefold.models._job import Job, prepare
 from treefold.models._model import Model
 from treefold.models._undo import restoring
 from treefold.models.parallel import Ranks
-from treefold.models.plan import read_rows
-from treefold.models.run import LossFunction, Update, Walk
+from treefold.models.plan import check_keywords, read_rows
+from treefold.models.run import LossFunction, Update
 
 
 def backward(
@@ -28,6 +29,8 @@ def backward(
     strict: bool = False,
     keep_attention: bool = False,
     sequence_group: ProcessGroup | None = None,
+    share_dropout: bool = True,
+    **inputs: Any,
 ) -> Tensor:
     """Accumulates the gradients of a loss that adds over rows, in pieces of bounded size.
 
@@ -50,13 +53,20 @@ def backward(
     with everyone.failing_together():
         if not callable(loss_fn):
             raise TypeError(f"loss_fn: must be a function, not {type(loss_fn).__name__}")
-        rows = read_rows(view, input_ids, attention_mask, loss_mask, temperature)
+        check_keywords(view, inputs)
+        rows = read_rows(view, input_ids, attention_mask, loss_mask, temperature, inputs)
         _inputs.check_flags(entropy=entropy, strict=strict, keep_attention=keep_attention)
         max_tokens = _inputs.read_count(max_tokens, "max_tokens")
         if not view.needs_gradients():
             raise ValueError("model: has no gradient to get; it is frozen, or under no_grad()")
         job = prepare(
-            view, everyone, rows, max_tokens, strict=strict, sequence_group=sequence_group
+            view,
+            everyone,
+            rows,
+            max_tokens,
+            strict=strict,
+            share_dropout=share_dropout,
+            sequence_group=sequence_group,
         )
     return backward_job(job, ranks, loss_fn, entropy=entropy, keep_attention=keep_attention)
 
@@ -73,7 +83,7 @@ def backward_job(
                 "model: its balancing loss is of an unknown kind, and cannot be shared out "
                 "among rows; set output_router_logits=False"
             )
-        with Walk(job.model, job.plan, keep_attention, job.sequence_group) as walk:
+        with job.walk(keep_attention) as walk:
             return Update(walk, ranks, job.logprobs(entropy), balances, loss_fn).run()
     except BaseException:
         ranks.reshard()

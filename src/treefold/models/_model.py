@@ -41,6 +41,7 @@ class Model:
         self.output_layer: nn.Module | None = causal_lm.get_output_embeddings()
         self.vocabulary: int = self.config.vocab_size
         self.device = _device(self.outermost, self.first_weight)
+        self.inputs: dict[str, Any] = {}
 
     @property
     def first_weight(self) -> Tensor:
@@ -50,6 +51,17 @@ class Model:
     @property
     def name(self) -> str:
         return type(self.causal_lm).__name__
+
+    @property
+    def is_multimodal(self) -> bool:
+        config = self.causal_lm.config
+        return config is not self.config or hasattr(config, "vision_config")
+
+    @property
+    def placeholder(self) -> int | None:
+        """The id that stands where an image's features go."""
+        found = getattr(self.causal_lm.config, "image_token_id", None)
+        return found if self.is_multimodal and isinstance(found, int) else None
 
     @property
     def balances_experts(self) -> bool:
@@ -73,6 +85,14 @@ class Model:
                 local.modules = local.modules[local.modules.index(local.outermost) :]
                 return local
 
+    def given(self, inputs: dict[str, Any]) -> "Model":
+        """A view whose calls get these keywords too, such as pixels."""
+        view = copy.copy(self)
+        view.inputs = {
+            name: x.to(self.device) if isinstance(x, Tensor) else x for name, x in inputs.items()
+        }
+        return view
+
     def needs_gradients(self) -> bool:
         parameters = self.outermost.parameters()
         return torch.is_grad_enabled() and any(p.requires_grad for p in parameters)
@@ -93,7 +113,7 @@ class Model:
             attention_mask=attention_mask.to(self.device, torch.int64),
             use_cache=False,
             return_dict=True,
-            **keywords,
+            **keywords | self.inputs,
         )
         if not isinstance(getattr(outputs, "logits", None), Tensor):
             raise ValueError(

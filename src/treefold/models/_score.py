@@ -12,9 +12,8 @@ from treefold.models._job import Job, prepare
 from treefold.models._model import Model
 from treefold.models._undo import restoring
 from treefold.models.parallel import Ranks
-from treefold.models.plan import read_rows
+from treefold.models.plan import check_keywords, read_rows
 from treefold.models.readouts import BalancingLoss, Scores, scatter
-from treefold.models.run import Walk
 
 
 def score(
@@ -29,6 +28,8 @@ def score(
     strict: bool = False,
     keep_attention: bool = False,
     sequence_group: ProcessGroup | None = None,
+    share_dropout: bool = True,
+    **inputs: Any,
 ) -> Scores:
     """The log-prob of every token under `model`, with each shared prefix computed once.
 
@@ -45,11 +46,15 @@ def score(
         keep_attention: spend memory so that checkpointed layers run attention only once.
         sequence_group: ranks that pass the same batch, and each run a slice of it (Ulysses). All
             get the same scores; the mean of their gradients is the batch's.
+        share_dropout: fold a model that has dropout outside attention; rows that share a token
+            then share its masks. If false, such a model runs unfolded.
+        inputs: the rest of a processor's output, such as `pixel_values`, as the model takes it.
     """
     view = Model(model)
     ranks = Ranks(view).in_forward_passes().including(sequence_group)
     with ranks.failing_together():
-        rows = read_rows(view, input_ids, attention_mask, loss_mask, temperature)
+        check_keywords(view, inputs)
+        rows = read_rows(view, input_ids, attention_mask, loss_mask, temperature, inputs)
         _inputs.check_flags(entropy=entropy, strict=strict, keep_attention=keep_attention)
         if max_tokens is not None:
             max_tokens = _inputs.read_count(max_tokens, "max_tokens")
@@ -58,7 +63,15 @@ def score(
                     "max_tokens: cannot bound memory while gradients are recorded; "
                     "call score under torch.no_grad(), or use treefold.backward"
                 )
-        job = prepare(view, ranks, rows, max_tokens, strict=strict, sequence_group=sequence_group)
+        job = prepare(
+            view,
+            ranks,
+            rows,
+            max_tokens,
+            strict=strict,
+            share_dropout=share_dropout,
+            sequence_group=sequence_group,
+        )
     return score_job(job, entropy=entropy, keep_attention=keep_attention)
 
 
@@ -70,7 +83,7 @@ def score_job(job: Job, *, entropy: bool, keep_attention: bool = False) -> Score
 
     readings, aux_loss = [], None
     balancing = BalancingLoss(model)
-    with Walk(model, plan, keep_attention, job.sequence_group) as walk:
+    with job.walk(keep_attention) as walk:
         for piece in pieces:
             if piece is not pieces[0]:
                 ranks.keep_buffers()
@@ -93,7 +106,7 @@ def score_job(job: Job, *, entropy: bool, keep_attention: bool = False) -> Score
     }
     if aux_loss is not None:
         fields["aux_loss"] = aux_loss * 0 if len(rows.ids) == 0 else aux_loss
-    return Scores(**{name: x.to(model.device) for name, x in fields.items()})
+    return Scores(**{name: x.to(model.device) for name, x in fields.items()}, saving=plan.saving)
 
 
 def _own_aux_loss(outputs: Any, pieces: int) -> Tensor | None:

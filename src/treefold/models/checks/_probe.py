@@ -52,6 +52,8 @@ class Verdict:
     usual_balancing: bool = False
     ignores_padding: bool = True
     idle: tuple[str, ...] = ()  # name prefixes of the towers, such as vision, that text skips
+    images_are_probed: bool = False
+    image_obstacle: Obstacle | None = None
 
     def balancing_obstacle(self, model: Model) -> Obstacle | None:
         if not model.balances_experts or self.usual_balancing:

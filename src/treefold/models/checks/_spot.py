@@ -14,8 +14,9 @@ from treefold.models.checks import _spot_sample
 from treefold.models.checks._probe import Verdict
 from treefold.models.checks._spot_passes import Passes, Trace, as_it_is, makes_all_logits
 from treefold.models.parallel import Ranks
-from treefold.models.plan import Plan
+from treefold.models.plan import Plan, Rows, filler
 from treefold.models.readouts import LogProbs
+from treefold.models.run import Encoder
 
 SWITCH = "TREEFOLD_SPOT_CHECK"
 
@@ -23,7 +24,6 @@ _RARER = 3  # checks come at calls 1, 3, 9, 27 and so on
 _GROWTH = 1.5  # and at a batch this many times larger than any that was checked
 _SHARE, _LEAST = 0.0005, 80  # a later check's size: a share of all tokens so far, or this many
 
-_SHORTEST = 8  # a median of fewer tokens is at the mercy of one that is rerouted
 _WINDOW = 16  # tokens to a median
 _TOLERANCE = 4  # times the measured effect of rounding
 _FINEST = 2**-16  # errors below this are never measured
@@ -62,23 +62,29 @@ class _Record:
             self.largest_piece = max(self.largest_piece, *(p.size for p in plan.pieces))
 
 
-# By the id of a verdict, which lasts as long as its fingerprint; then by the modules' modes.
+# By the id of a verdict, which lasts as long as its fingerprint; then by the modules' modes, and
+# by whether there are images.
 _records: dict[int, dict[tuple[bool, ...], _Record]] = {}
 
 
 @restoring
 def spot_check(
-    verdict: Verdict, logprobs: LogProbs, plan: Plan | None, ranks: Ranks, slices: int = 1
+    verdict: Verdict,
+    logprobs: LogProbs,
+    rows: Rows,
+    plan: Plan | None,
+    ranks: Ranks,
+    slices: int = 1,
 ) -> Obstacle | None:
     """A mismatch that this call or an earlier one has found.
 
     All `ranks` call this together, those that have no folded plan too, and get the same answer.
     """
     model = logprobs.model.without_ddp_or_compile()
-    record, size = _record(model, verdict), 0
+    record, size = _record(model, verdict, rows), 0
     is_on = _is_on(model)
     room = 0 if plan is None else _spot_sample.affordable_size(plan, slices)
-    if is_on and plan is not None and _spot_sample.longest_stretch(plan.rows, room) >= _SHORTEST:
+    if is_on and plan and _spot_sample.longest_stretch(rows, room) >= _spot_sample.SHORTEST:
         size = record.count(plan)
     obstacles, sizes = zip(*ranks.gather((record.obstacle if is_on else None, size)), strict=True)
     if any(obstacles) or not any(sizes):
@@ -87,9 +93,11 @@ def spot_check(
     comparison = None
     if plan is not None and size:
         length = _spot_sample.affordable_length(model, room, makes_all_logits(logprobs))
-        sample = _spot_sample.draw(model, plan.rows, min(size, room), length)
-        comparison = _Comparison(Passes(model, replace(logprobs, model=model), sample), sample)
-    record.obstacle = _compare_in_step(model, comparison, ranks)
+        if sample := _spot_sample.draw(model, rows, min(size, room), length):
+            passes = Passes(replace(logprobs, model=model), sample)
+            where = f" on rank {torch.distributed.get_rank()}" if ranks.talk else ""
+            comparison = Comparison(passes, sample, f"a spot check of row {sample.row}{where}")
+    record.obstacle = compare_in_step(model, comparison, ranks, rows)
     if plan is not None and size:
         record.note_check(plan, size)
     return record.obstacle
@@ -103,22 +111,25 @@ def _is_on(model: Model) -> bool:
     return value == "1" and not hasattr(model.first_weight, "ds_id")
 
 
-def _record(model: Model, verdict: Verdict) -> _Record:
+def _record(model: Model, verdict: Verdict, rows: Rows) -> _Record:
     if id(verdict) not in _records:
         _records[id(verdict)] = {}
         weakref.finalize(verdict, _records.pop, id(verdict))
     modes = tuple(module.training for module in model.modules)
-    return _records[id(verdict)].setdefault(modes, _Record())
+    return _records[id(verdict)].setdefault((*modes, rows.images is None), _Record())
 
 
-def _compare_in_step(model: Model, own: "_Comparison | None", ranks: Ranks) -> Obstacle | None:
-    """Ranks with shards must call the model equally often."""
+def compare_in_step(
+    model: Model, own: "Comparison | None", ranks: Ranks, rows: Rows
+) -> Obstacle | None:
+    """Ranks with shards must call the model equally often, and its tower too if `rows` need it."""
 
     def idle(calls: int) -> None:
-        ids = torch.zeros(1, 2, dtype=torch.int64)
+        piece = filler(folded=False)
+        ids = torch.zeros(piece.shape, dtype=torch.int64)
         for _ in range(calls if ranks.shards else 0):
-            with as_it_is(model):
-                model(ids, torch.ones_like(ids))
+            with as_it_is(model), Encoder(model, rows, always=True).showing(piece) as shown:
+                shown(ids, torch.ones_like(ids))
 
     own.run() if own else idle(2)
     for jitter in (*_JITTERS, None):
@@ -129,18 +140,18 @@ def _compare_in_step(model: Model, own: "_Comparison | None", ranks: Ranks) -> O
             own.measure_rounding(jitter) if own else idle(1)
     found = None
     if own:
-        found = own.explain(f" on rank {torch.distributed.get_rank()}" if ranks.talk else "")
+        found = own.explain()
     else:
         idle(3)
     return next(filter(None, ranks.gather(found)))
 
 
-class _Comparison:
+class Comparison:
     """Of the hidden states, in windows of tokens; and of the log-probs, as one more window."""
 
-    def __init__(self, passes: Passes, sample: _spot_sample.Sample) -> None:
-        self._passes, self._sample = passes, sample
-        length = len(sample.ids)
+    def __init__(self, passes: Passes, sample: _spot_sample.Sample, name: str) -> None:
+        self._passes, self._sample, self._name = passes, sample, name
+        length = len(sample.tokens)
         self._windows = torch.arange(length).tensor_split(max(1, length // _WINDOW))
 
     def run(self) -> None:
@@ -163,7 +174,7 @@ class _Comparison:
         ]
         return next((c for c in candidates if c[2].median() > _TOLERANCE * c[3]), None)
 
-    def explain(self, where: str) -> Obstacle:
+    def explain(self) -> Obstacle:
         """Takes three more passes."""
         mismatch = self.first_mismatch()
         assert mismatch is not None
@@ -174,7 +185,7 @@ class _Comparison:
             first = agreeing.max() + 1 if len(agreeing) else first * 0
         module = self._first_module(tokens)
         return Obstacle(
-            f"a spot check of row {self._sample.row}{where} found that its {what} differ folded "
+            f"{self._name} found that its {what} differ folded "
             f"and unfolded from token {self._sample.start + int(first)} on, by "
             f"{float(gaps.median()):.1e} where rounding explains {noise:.1e}"
             + (f", first in {module}" if module else "")

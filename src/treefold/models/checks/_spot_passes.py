@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from treefold.head._chunk import Transform
 from treefold.models._model import Model
 from treefold.models._undo import hooked
+from treefold.models.checks._noise import without_dropout
 from treefold.models.checks._probe import _rounding
 from treefold.models.checks._spot_sample import Sample
 from treefold.models.checks._undisturbed import undisturbed
@@ -20,7 +21,7 @@ from treefold.models.checks._verdicts import _with_short_chunks
 from treefold.models.mixers import Fold
 from treefold.models.plan import Piece
 from treefold.models.readouts import LogProbs
-from treefold.models.run import call_folded
+from treefold.models.run import Encoder, call_folded, two_way_of
 
 
 @dataclass
@@ -37,43 +38,51 @@ class Trace:
 class Passes:
     """Each is one call of the model. `watched` are tokens whose every output is kept."""
 
-    def __init__(self, model: Model, logprobs: LogProbs, sample: Sample) -> None:
-        self._model, self._logprobs, self._sample = model, logprobs, sample
+    def __init__(self, logprobs: LogProbs, sample: Sample) -> None:
+        self._model, self._logprobs, self._sample = logprobs.model, logprobs, sample
+        self._rounding = 0.0
 
-    def folded(self, watched: Tensor | None = None) -> Trace:
+    def folded(self, watched: Tensor | None = None, fold: Fold | None = None) -> Trace:
         model, sample, trace = self._model, self._sample, Trace()
-        piece: Piece = sample.piece
-        tokens: Any = piece.tokens
-        fold = Fold(tokens.forest.to(model.device), str(model.config._attn_implementation))
+        piece, forest = sample.piece, sample.piece.packed.forest.to(model.device)
+        fold = fold or Fold(forest, str(model.config._attn_implementation))
+        fold.two_way = two_way_of(sample.rows.images, piece)
 
         def call() -> Any:  # the readout's own hooks are in place by now, and ours go first
             with self._tracing(trace, piece.size, sample.states, watched, None):
-                return call_folded(model, tokens, fold)
+                return call_folded(shown, piece.packed, fold)
 
-        with as_it_is(model):
+        with as_it_is(model), Encoder(model, sample.rows, model.is_sharded).showing(piece) as shown:
             trace.logprobs = self._logprobs(call, piece.size, piece.targets).values["logprobs"]
         return trace
 
     def unfolded(self, jitter: int = 0, watched: Tensor | None = None) -> Trace:
-        """A `jitter` other than 0 seeds an error of one rounding in the embeddings."""
-        model, ids, trace = self._model, self._sample.ids[None], Trace()
-        sources = self._sample.scored - 1
+        """A `jitter` other than 0 seeds an error of one rounding in the embeddings and pixels."""
+        model, rows, trace = self._model, self._sample.rows, Trace()
+        tokens = self._sample.tokens[None]
+        ids, sources = rows.ids[tokens], self._sample.scored - 1
         cut = None if makes_all_logits(self._logprobs) else sources
 
-        def perturb(_: nn.Module, args: Any, x: Tensor) -> Tensor | None:
-            trace.rounding = _rounding(model, x)
-            if not jitter:
-                return None
+        def jittered(x: Tensor) -> Tensor:
+            if not jitter or not x.is_floating_point():
+                return x
             generator = torch.Generator(x.device).manual_seed(abs(jitter))
             noise = torch.empty_like(x).normal_(generator=generator)
-            return x.addcmul(x, noise, value=trace.rounding if jitter > 0 else -trace.rounding)
+            return x.addcmul(x, noise, value=self._rounding if jitter > 0 else -self._rounding)
 
+        def perturb(_: nn.Module, args: Any, x: Tensor) -> Tensor:
+            trace.rounding = self._rounding = _rounding(model, x)
+            return jittered(x)
+
+        piece = Piece((ids, torch.ones_like(ids)), ids[:0], sources=tokens)
         with (
             as_it_is(model),
+            Encoder(model, rows, model.is_sharded).showing(piece) as shown,
             hooked(model.embedding, _in_this_thread(perturb)),
             self._tracing(trace, ids.shape[1], torch.arange(ids.shape[1]), watched, cut),
         ):
-            logits = model(ids, torch.ones_like(ids)).logits[0]
+            shown = shown.given({name: jittered(x) for name, x in shown.inputs.items()})
+            logits = shown(ids, torch.ones_like(ids)).logits[0]
         logits = (logits if len(logits) == len(sources) else logits[sources]).float()
         targets = ids[0, sources + 1, None].to(logits.device)
         trace.logprobs = logits.gather(1, targets)[:, 0] - logits.logsumexp(1)
@@ -116,8 +125,8 @@ def makes_all_logits(logprobs: LogProbs) -> bool:
 
 @contextmanager
 def as_it_is(model: Model) -> Iterator[None]:
-    """As for the probe, but in the user's mode. Every pass draws the same random numbers."""
-    with undisturbed(model), _with_short_chunks(model):
+    """As for the probe, but in the user's mode, less its dropout."""
+    with undisturbed(model), _with_short_chunks(model), without_dropout(model):
         yield
 
 

@@ -1,7 +1,7 @@
 """Chooses the part of a batch that the spot check runs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,8 +9,9 @@ from torch import Tensor
 from treefold.forest import pack
 from treefold.models._model import Model
 from treefold.models.checks._probe import CHUNK
-from treefold.models.plan import Piece, Plan, Rows, folded_plan, read_rows
+from treefold.models.plan import Images, Piece, Plan, Rows, folded_plan, place, read_rows
 
+SHORTEST = 8  # a median of fewer tokens is at the mercy of one that is rerouted
 _AHEAD = 16  # tokens, at most, that are put before all others
 _TARGETS = 64  # tokens whose log-probs are compared
 _ROW_SHARE = 0.8  # of a sample, at most; the rest moves the row away from its positions
@@ -25,10 +26,11 @@ class Sample:
 
     row: int
     start: int  # of the stretch, in the row
-    ids: Tensor
+    rows: Rows  # of the forest; the stretch is the last
+    tokens: Tensor  # the stretch's, among theirs
     piece: Piece
-    states: Tensor  # for each of `ids`, its index in the piece
-    scored: Tensor  # the indices in `ids` of the piece's targets
+    states: Tensor  # for each of `tokens`, its index in the piece
+    scored: Tensor  # the indices in `tokens` of the piece's targets
 
 
 def longest_stretch(rows: Rows, size: int) -> int:
@@ -65,31 +67,83 @@ def affordable_length(model: Model, size: int, whole_logits: bool) -> int:
     return max(2 * CHUNK, min(lengths))
 
 
-def draw(model: Model, rows: Rows, size: int, length: int) -> Sample:
-    """At most `size` tokens, with at most `length` of the longest row, around its last fork."""
-    number = rows.lengths.index(max(rows.lengths))
-    others = list(rows.ids.split(rows.lengths))
+def draw(model: Model, rows: Rows, size: int, length: int) -> Sample | None:
+    """At most `size` tokens, with at most `length` of one row, around its last fork.
+
+    That row is the longest, of those with images if there are any. Here a row is the indices of its
+    tokens. There is no sample if the row has next to nothing but images that do not fit.
+    """
+    keys, images = torch.cat(rows.keys()), rows.images
+    others = list(torch.arange(len(keys)).split(rows.lengths))
+    rank = [(images is not None and bool(images.among(x)), len(x)) for x in others]
+    number = rank.index(max(rank))
+    length, latest = min(length, longest_stretch(rows, size)), len(keys)
+    first_token = int(others[number][0])
+    if images is not None and len(others[number]) > length:
+        others, latest = _with_one_image(images, others, number, length)
     row = others.pop(number)
-    length = min(length, longest_stretch(rows, size))
-    fork = max((n for other in others if (n := _shared(row, other)) < len(other)), default=0)
-    start = max(0, min(fork - length // 2, len(row) - length))
-    row, others = row[start : start + length], [x[start : start + length] for x in others]
+
+    def shared(other: Tensor) -> int:
+        return _shared(keys[row], keys[other])
+
+    fork = max((n for other in others if (n := shared(other)) < len(other)), default=0)
+    start = max(0, min(fork - length // 2, len(row) - length, latest))
+    row, *others = (_whole(images, x[start : start + length]) for x in (row, *others))
+    if len(row) < SHORTEST:
+        return None
 
     # A tree of its own comes first, so that even the row's shared prefix leaves its positions.
-    ahead = row[row != row[0]][: min(_AHEAD, (size - length) // 2)]
+    text = row if images is None else row[images.features[row] < 0]
+    ahead = text[keys[text] != keys[row[0]]][: min(_AHEAD, (size - len(row)) // 2)]
     size -= len(ahead)
 
     # Packed depth first, the row's nearest relatives come right after it.
-    packed = pack([row, *others])
+    packed = pack([keys[x] for x in (row, *others)])
     places = packed.unpack(torch.arange(len(packed.input_ids)))[1:]
-    kept = [x[at < size] for x, at in zip(others, places, strict=True)]
-    batch = [*sorted(filter(len, [ahead, *kept]), key=lambda other: _shared(row, other)), row]
+    kept = [_whole(images, x[at < size]) for x, at in zip(others, places, strict=True)]
+    batch = [*sorted(filter(len, [ahead, *kept]), key=shared), row]
 
-    scored = torch.linspace(1, length - 1, min(_TARGETS, length - 1)).round().long()
-    loss_mask = [torch.zeros_like(x) for x in batch]
-    loss_mask[-1][scored] = 1
-    plan = folded_plan(read_rows(model, batch, None, loss_mask, 1.0), None)
-    return Sample(number, start, row, plan.pieces[0], plan.states[-length:], scored)
+    part = read_rows(model, [rows.ids[x] for x in batch], None, None, 1.0)
+    if images is not None:
+        where = images.family, part.ids, part.lengths, images.distinct
+        order = images.in_order(torch.cat(batch))
+        part = replace(part, images=place(*where, order, typed=images.typed))
+    return last_row_of(part, number, int(row[0]) - first_token)
+
+
+def last_row_of(rows: Rows, number: int, start: int) -> Sample:
+    length = rows.lengths[-1]
+    tokens = torch.arange(len(rows.ids) - length, len(rows.ids))
+    allowed = rows.scored[tokens].nonzero()[:, 0]
+    scored = allowed[
+        torch.linspace(0, len(allowed) - 1, min(_TARGETS, len(allowed))).round().long()
+    ]
+    rows = replace(rows, scored=torch.zeros_like(rows.scored).index_fill(0, tokens[scored], True))
+    plan = folded_plan(rows, None)
+    return Sample(number, start, rows, tokens, plan.pieces[0], plan.states[-length:], scored)
+
+
+def _with_one_image(
+    images: Images, rows: list[Tensor], number: int, length: int
+) -> tuple[list[Tensor], int]:
+    """The rows without any image but the last of one row that fits; and where that begins in it."""
+    own = images.in_order(rows[number])
+    fitting = [n for n in own if images.distinct[n].tokens + SHORTEST <= length]
+    kept = torch.tensor([-1, *fitting[-1:]])
+    rows = [x[torch.isin(images.owners(x), kept)] for x in rows]
+    begins = images.spans[rows[number]].nonzero()[:, 0].tolist()
+    return rows, begins[-1] if begins else len(rows[number])
+
+
+def _whole(images: Images | None, tokens: Tensor) -> Tensor:
+    """Without what is left of an image at either end."""
+    if images is None:
+        return tokens
+    features, firsts = images.features[tokens], images.first_features
+    is_text = features < 0
+    has_begun = torch.isin(features, firsts).cumsum(0) > 0
+    will_end = (~is_text & torch.isin(features + 1, firsts)).flip(0).cumsum(0).flip(0) > 0
+    return tokens[is_text | (has_begun & will_end)]
 
 
 def _size_for(rows: Rows) -> int:

@@ -1,10 +1,6 @@
 """Obstacles to folding that a model's settings show, and that a small probe could not see."""
 
-import functools
-import re
 from typing import Any
-
-from torch import nn
 
 from treefold.models._model import Model
 from treefold.models._obstacle import Obstacle
@@ -16,8 +12,6 @@ _LAYER_TYPES = {
     *("linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"),
     *("dense", "mlp", "moe"),  # feed-forward layers
 }
-_NOISE = re.compile("dropout|pdrop|drop_prob|drop_path|layer_?drop|stochastic_depth|jitter|noise")
-_DROPOUT = nn.modules.dropout._DropoutNd
 
 
 def layer_obstacle(model: Model) -> Obstacle | None:
@@ -32,28 +26,6 @@ def layer_obstacle(model: Model) -> Obstacle | None:
             if getattr(adapter, "alora_invocation_tokens", None):
                 return Obstacle("its adapter is activated by tokens anywhere in a row")
     return attention_obstacle(model)
-
-
-def noise_obstacle(model: Model, idle: tuple[str, ...]) -> Obstacle | None:
-    """Rows that share a token would also share its random draws. `idle` towers never run."""
-    for name, module in model.causal_lm.named_modules():
-        if not module.training or f"{name}.".startswith(idle):
-            continue
-        settings = vars(module)
-        for key in ["p"] if isinstance(module, _DROPOUT) else filter(_names_noise, settings):
-            value = settings[key]
-            if isinstance(value, float | int) and not isinstance(value, bool) and value > 0:
-                return Obstacle(
-                    f"it is in training mode with dropout or noise ({name}.{key} = {value}), which "
-                    "rows draw separately",
-                    "call model.eval(), or set that to 0",
-                )
-    return None
-
-
-@functools.cache  # asked of every attribute of every module at each call, while the GPU waits
-def _names_noise(key: str) -> bool:
-    return _NOISE.search(key) is not None
 
 
 def rotary_kinds(model: Model, lengths: list[int]) -> list[tuple[int, ...]]:

@@ -22,7 +22,7 @@ _REMEMBERED = 8  # enough for a model that alternates, as between policy and ref
 class History:
     verdicts: dict[Hashable, Verdict] = field(default_factory=dict)
     written: set[Place] = field(default_factory=set)  # by the forward pass itself, as a counter is
-    warned: set[Obstacle] = field(default_factory=set)
+    warned: set[object] = field(default_factory=set)
 
 
 _histories: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()

@@ -6,11 +6,12 @@ from treefold.models.mixers._attention import (
     attention_functions,
     attention_obstacle,
     attention_overrides,
+    calls_attention,
 )
 from treefold.models.mixers._convolution import CONVOLUTION
 from treefold.models.mixers._delta_rule import DELTA_RULE
 from treefold.models.mixers._layers import recurrent_overrides
-from treefold.models.mixers._mixer import Context, Fold, Inputs, Mixer, Options, Override
+from treefold.models.mixers._mixer import Context, Fold, Inputs, Mixer, Options, Override, TwoWay
 
 __all__ = [
     "MIXERS",
@@ -20,8 +21,10 @@ __all__ = [
     "Mixer",
     "Options",
     "Override",
+    "TwoWay",
     "attention_functions",
     "attention_obstacle",
+    "calls_attention",
     "stand_ins",
 ]
 
@@ -30,4 +33,4 @@ MIXERS = {mixer.name: mixer for mixer in (ATTENTION, CONVOLUTION, DELTA_RULE)}
 
 def stand_ins(model: Model, fold: Fold) -> list[Override]:
     """What leads all of a model's mixers that we know to `fold`."""
-    return [*attention_overrides(model), *recurrent_overrides(model, fold)]
+    return [*attention_overrides(model, fold), *recurrent_overrides(model, fold)]

@@ -1,6 +1,7 @@
 """Attention, reached through Transformers' attention interface. Every token hands on K and V.
 
-The fold travels as a forward keyword, which checkpointing binds to each layer's recomputation.
+The fold travels as a forward keyword, which checkpointing binds to each layer's recomputation. For
+layers that pass no keywords on, such as StableLM's, it also travels in the mask.
 """
 
 import copy
@@ -12,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from treefold.attention import _ops, attention
+from treefold.attention import _ops
 from treefold.forest import Forest
 from treefold.models._model import Model
 from treefold.models._obstacle import CannotFold, Obstacle
@@ -29,6 +30,7 @@ from treefold.models.mixers._mixer import (
 _NAME = "treefold"
 # Not the property, which would also overwrite the settings of sub-configs.
 _SETTING = "_attn_implementation_internal"
+_FOLD = "_treefold_fold"  # in a config, from which the mask takes it
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _KNOWN = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d|kernels-community/.*flash.*")
@@ -42,11 +44,11 @@ class _Attention(Mixer):
     name = "attention"
     recurrent = False
     token_inputs, parameters = 3, 1  # q, k, v; sinks
-    options = "float? scale, SymInt? window, float? softcap"
+    options = "float? scale, SymInt? window, float? softcap, Tensor? two_way"
 
     def mix(self, inputs: Inputs, forest: Forest, options: Options) -> Tensor:
-        (q, k, v, sinks), (scale, window, softcap) = inputs, options
-        return attention(q, k, v, forest, scale=scale, window=window, softcap=softcap, sinks=sinks)
+        q, k, v, sinks = inputs
+        return _ops.attend(q, k, v, None, None, sinks, forest._table, *_settings(options))
 
     def allocate(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         return _ops._allocate_results(inputs[0], inputs[2])
@@ -55,7 +57,9 @@ class _Attention(Mixer):
         self, inputs: Inputs, context: Context, options: Options
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         (q, k, v, sinks), (table, entering, _) = inputs, context
-        out, lse = _ops.forward(q, k, v, *entering or (None, None), sinks, table, *options, False)
+        out, lse = _ops.forward(
+            q, k, v, *entering or (None, None), sinks, table, *_settings(options)
+        )
         return out, lse, [k, v]
 
     def backward(
@@ -69,7 +73,7 @@ class _Attention(Mixer):
     ) -> list[Tensor]:
         (q, k, v, sinks), (table, entering, _) = inputs, context
         dq, dk, dv, *rest = _ops.backward(
-            d_out, *results, q, k, v, *entering or (None, None), sinks, table, *options, False
+            d_out, *results, q, k, v, *entering or (None, None), sinks, table, *_settings(options)
         )
         for own, total in zip((dk, dv), d_leaving, strict=False):
             own.copy_(total.add_(own))
@@ -79,7 +83,12 @@ class _Attention(Mixer):
 ATTENTION = _Attention()
 
 
-def attention_overrides(model: Model) -> list[Override]:
+def _settings(options: Options) -> Options:
+    """As the operator takes them, with `deterministic` left to torch's own setting."""
+    return (*options[:3], False, options[3]) if options[3] is not None else (*options[:3], False)
+
+
+def attention_overrides(model: Model, fold: Fold) -> list[Override]:
     """Selects treefold's entry in the interface. Other towers, such as vision, keep their own.
 
     The modules get copies of their configs, which another model in another thread may share.
@@ -97,7 +106,7 @@ def attention_overrides(model: Model) -> list[Override]:
     for config in copies.values():
         settings: dict[str, Any] = config.__dict__
         settings.update({name: copies[id(x)] for name, x in settings.items() if id(x) in copies})
-        settings[_SETTING] = _NAME
+        settings.update({_SETTING: _NAME, _FOLD: fold})
     return [
         (module, name, copies[id(value)])
         for module in model.modules
@@ -135,6 +144,11 @@ def attention_obstacle(model: Model) -> Obstacle | None:
     return None
 
 
+@functools.lru_cache(1024)
+def calls_attention(kind: Any) -> bool:
+    return bool(_homes(kind))
+
+
 def _homes(kind: type[nn.Module]) -> list[dict[str, Any]]:
     """The globals of those of a class's forward methods that use the attention interface."""
     forwards = (vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
@@ -158,6 +172,7 @@ class _Mask:
         use_vmap: bool = False,
         **_: Any,
     ) -> None:
+        self.fold: Fold | None = getattr(config, _FOLD, None)
         self.function = mask_function
         self.window = local_size
         self.has_overlay = use_vmap
@@ -193,10 +208,11 @@ def _attend(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """From [1, heads, T, size] to [1, T, heads, size]."""
-    fold, mask = treefold, attention_mask
+    mask = attention_mask
+    fold = mask.fold if treefold is None and isinstance(mask, _Mask) else treefold
     if fold is None:
-        raise CannotFold(Obstacle("its layers do not pass forward keywords on to attention"))
-    if fold.audits and (cause := _examine(len(fold.forest), query, key, mask, keywords)):
+        raise CannotFold(Obstacle("its layers pass neither keywords nor a mask on to attention"))
+    if fold.audits and (cause := _examine(fold, query, key, mask, keywords)):
         fold.refuse(Obstacle(cause))
         return value.new_zeros(*query.transpose(1, 2).shape[:3], value.shape[3]), None
     if keywords.get("dropout"):
@@ -204,19 +220,32 @@ def _attend(
             Obstacle("it applies dropout to attention", "call model.eval(), or turn it off")
         )
 
-    # The model's own implementation defines the right result. Flash attention takes its window
-    # from a keyword, all others from the mask; and PyTorch's own has no cap.
-    window = keywords.get("sliding_window") if "flash" in fold.replaces else mask.window
+    # The model's own implementation defines the right result, and PyTorch's has no cap.
+    window, two_way = _reach(fold, mask, keywords)
     softcap = None if fold.replaces == "sdpa" else keywords.get("softcap")
     scale, softcap = (None if x is None else float(x) for x in (keywords.get("scaling"), softcap))
     # Under autocast, rotary embeddings leave Q and K in float32.
     q, k, v = in_one_dtype(*(x.squeeze(0).transpose(0, 1) for x in (query, key, value)))
-    out = fold.mix(ATTENTION, module, (q, k, v, keywords.get("s_aux")), (scale, window, softcap))
-    return out[None], None
+    options = scale, window, softcap, two_way
+    return fold.mix(ATTENTION, module, (q, k, v, keywords.get("s_aux")), options)[None], None
 
 
-def _examine(tokens: int, q: Tensor, k: Tensor, mask: Any, keywords: dict[str, Any]) -> str | None:
+def _reach(fold: Fold, mask: _Mask, keywords: dict[str, Any]) -> tuple[int | None, Tensor | None]:
+    """A layer's window, and the spans in which it looks ahead.
+
+    Flash attention takes its window from a keyword, and all others from the mask. But a mask that
+    is made of overlays does not say what its window is.
+    """
+    by_keyword = "flash" in fold.replaces or mask.has_overlay
+    window = keywords.get("sliding_window") if by_keyword else mask.window
+    if fold.two_way is None or (fold.two_way.in_windows_only and window is None):
+        return window, None
+    return window, fold.two_way.spans
+
+
+def _examine(fold: Fold, q: Tensor, k: Tensor, mask: Any, keywords: dict[str, Any]) -> str | None:
     """What this call asks for that treefold's attention would not do."""
+    tokens = len(fold.forest)
     if (q.shape[0], q.shape[2], k.shape[2]) != (1, tokens, tokens):
         return "its attention is not over the tokens it was given"
     for name, value in keywords.items():
@@ -228,11 +257,16 @@ def _examine(tokens: int, q: Tensor, k: Tensor, mask: Any, keywords: dict[str, A
 
     index = torch.tensor(range(tokens), device=q.device)
     distance = index[:, None] - index
-    causal = (distance >= 0) & (distance < (mask.window or tokens))
+    seen, window = distance >= 0, mask.window
+    if fold.two_way is not None:
+        window, spans = _reach(fold, mask, keywords)
+        for begin, end in [] if spans is None else spans.tolist():
+            seen[begin:end, begin:end] = True
+    seen &= distance < (window or tokens)
     if (
-        mask.has_overlay
+        (mask.has_overlay and fold.two_way is None)
         or mask.is_chunked
-        or not (mask.function(index[0], index[0], index[:, None], index) == causal).all()
+        or not (mask.function(index[0], index[0], index[:, None], index) == seen).all()
         or keywords.get("is_causal") is False
     ):
         return "its attention mask is neither causal nor a sliding window"

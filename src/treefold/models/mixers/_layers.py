@@ -48,8 +48,6 @@ def recurrent_overrides(model: Model, fold: Fold) -> list[Override]:
             overrides.append(_passing(layer, "seq_idx", Site(fold, layer)))
             if any(_STAND_INS[name] is gated_delta_rule for _, name in functions):
                 overrides += unrepeated(layer)
-        elif attention := _older_layers.attention_beside_one(layer):
-            overrides.append(_passing(attention, "treefold", fold))
     return overrides
 
 

@@ -66,6 +66,13 @@ class Mixer(ABC):
         """The gradients of the inputs that are given, then in float32 those of `entering`."""
 
 
+class TwoWay(NamedTuple):
+    """Where attention also looks ahead, as Gemma's does inside an image."""
+
+    spans: Tensor  # [n, 2] int32: a begin and an end, among the forest's tokens with its context
+    in_windows_only: bool  # whether just the layers with a sliding window do
+
+
 class Fold:
     """Runs the mixers of one call of a model on its forest."""
 
@@ -76,6 +83,7 @@ class Fold:
         self.replaces = replaces  # the model's own implementation of attention
         self.expects_graph = False  # whether gradients are recorded, and by no known checkpoint
         self.trains = False  # whether any parameter gets a gradient
+        self.two_way: TwoWay | None = None
 
     def mix(self, mixer: Mixer, layer: nn.Module, inputs: Inputs, options: Options) -> Tensor:
         device = inputs[0].device

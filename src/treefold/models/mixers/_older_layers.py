@@ -30,12 +30,6 @@ def is_one(layer: nn.Module) -> bool:
     return _DELTA_RULE in vars(layer) or hasattr(type(layer), _KERNELS_FORWARD)
 
 
-def attention_beside_one(block: nn.Module) -> nn.Module | None:
-    """A block that holds both, as Falcon-H1's does, passed no forward keywords on."""
-    attention = block._modules.get("self_attn")
-    return attention if attention and any(map(is_one, block.children())) else None
-
-
 def overrides(site: Site) -> list[Override]:
     layer = site.layer
     # Without kernels these layers call their convolution as a module, with whatever adapts it.

@@ -15,23 +15,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from treefold.forest import Packed
-from treefold.head._head import Targets
 from treefold.models._model import Model
 from treefold.models.mixers import Fold, Inputs, Mixer, Options
 from treefold.models.parallel._ranks import gather
-from treefold.models.plan import Rows
+from treefold.models.plan import Piece, Rows
 
 
 def check_sequence_group(
     model: Model, rows: Rows, group: dist.ProcessGroup, rotary_varies: bool
 ) -> None:
     """Whatever it raises, it raises on every rank of the group."""
-    columns = rows.ids, rows.scored, rows.temperature, torch.tensor(rows.lengths)
+    columns = [rows.ids, rows.scored, rows.temperature, torch.tensor(rows.lengths)]
+    if rows.images is not None:
+        columns += [rows.images.features, torch.tensor(rows.images.checksums())]
     checksums = tuple(zlib.crc32(column.numpy().tobytes()) for column in columns)
     if len(set(gather([checksums], group, model.device))) > 1:
         raise ValueError(
-            "sequence_group: its ranks must pass the same rows, loss_mask and temperature"
+            "sequence_group: its ranks must pass the same rows, loss_mask, temperature and images"
         )
     if model.balances_experts:
         raise ValueError(
@@ -47,12 +47,14 @@ def check_sequence_group(
 class Slice:
     """This rank's part of one piece. All slices have one width; the last ones are padded."""
 
-    def __init__(self, packed: Packed, targets: Targets, group: dist.ProcessGroup) -> None:
-        self._group = group
+    def __init__(self, piece: Piece, group: dist.ProcessGroup) -> None:
+        packed, targets, self._group = piece.packed, piece.targets, group
         self.width = math.ceil(len(packed.input_ids) / group.size())
         start = group.rank() * self.width
         own = (x[start : start + self.width] for x in (packed.input_ids, packed.position_ids))
         self.input_ids, self.position_ids = (pad(x, (0, self.width - len(x))) for x in own)
+        sources = piece.sources[:, start : start + self.width]
+        self.sources = pad(sources, (0, self.width - sources.shape[1]), value=-1)
 
         bounds = torch.tensor([start, start + self.width])
         first, end = torch.searchsorted(targets.states, bounds).tolist()
@@ -77,6 +79,7 @@ class SlicedFold(Fold):
     def __init__(self, whole: Fold, length: int, group: dist.ProcessGroup) -> None:
         super().__init__(whole.forest, whole.replaces)
         self._whole, self._length, self._group = whole, length, group
+        self.two_way = whole.two_way
 
     def mix(self, mixer: Mixer, layer: nn.Module, inputs: Inputs, options: Options) -> Tensor:
         tensors, parameters = inputs[: mixer.token_inputs], inputs[mixer.token_inputs :]

@@ -36,6 +36,11 @@ class Plan:
         return sum(piece.size for piece in self.pieces)
 
     @property
+    def saving(self) -> float:
+        tokens = len(self.rows.ids)
+        return tokens / self.computed_tokens if self.folded and tokens else 1.0
+
+    @property
     def depths(self) -> list[int]:
         return [piece.depth for piece in self.pieces]
 

@@ -1,7 +1,8 @@
 """Checks the arguments of `score` and `backward`, and holds them as unpadded rows on the CPU."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from treefold.forest import _inputs
 from treefold.models._model import Model
+from treefold.models.plan._images import Images
+from treefold.models.plan._media import Opaque, read_media
 
 _Integers = NDArray[np.int64]
 
@@ -26,10 +29,16 @@ class Rows:
     scored: Tensor  # never at a row's first token
     temperature: Tensor
     slots: Tensor  # where each token is in the caller's [B, L] batch, flattened
+    images: Images | None = None
+    opaque: Opaque | None = None
 
     def keys(self) -> list[Tensor]:
-        """For each row, what makes its tokens the same as another's."""
-        return list(self.ids.split(self.lengths))
+        """For each row, what makes its tokens the same as another's.
+
+        That is the id or, at an image's first placeholder, a number that names the image.
+        """
+        keys = self.ids if self.images is None else self.images.keys[:-1]
+        return list(keys.split(self.lengths))
 
     def lengths_of(self, rows: Tensor) -> Tensor:
         return self._starts[rows + 1] - self._starts[rows]
@@ -46,19 +55,31 @@ class Rows:
 
 
 def read_rows(
-    model: Model, input_ids: Any, attention_mask: Any, loss_mask: Any, temperature: Any
+    model: Model,
+    input_ids: Any,
+    attention_mask: Any,
+    loss_mask: Any,
+    temperature: Any,
+    *inputs: Mapping[str, Any],
 ) -> Rows:
-    """Ragged rows count as padded on the right, but never take the memory of that padding."""
+    """Ragged rows count as padded on the right, but never take the memory of that padding.
+
+    `inputs` are a processor's other outputs. Each has the images of the next rows, and one has the
+    token types of all.
+    """
     shape, ids, slots = _read_ids(input_ids, attention_mask)
     row_of = slots // max(shape[1], 1)
     lengths = np.bincount(row_of, minlength=shape[0])
     _check_ids(model, ids, slots, shape[1], lengths)
     scored = np.diff(row_of, prepend=-1) == 0
+    scored &= ids < model.vocabulary  # Gemma 3's placeholder may lie past it
     if loss_mask is not None:
         ragged = lengths.tolist() if attention_mask is None else None
         scored &= _read_loss_mask(loss_mask, shape, slots, ragged)
     columns = (ids, scored, _read_temperature(temperature, shape[0])[row_of], slots)
-    return Rows(shape, lengths.tolist(), *map(torch.from_numpy, columns))
+    rows = Rows(shape, lengths.tolist(), *map(torch.from_numpy, columns))
+    media = read_media(model, inputs, shape, rows.slots, rows.ids, rows.lengths)
+    return replace(rows, opaque=media) if isinstance(media, Opaque) else replace(rows, images=media)
 
 
 def _read_ids(input_ids: Any, attention_mask: Any) -> tuple[tuple[int, int], _Integers, _Integers]:
@@ -85,6 +106,8 @@ def _check_ids(
     model: Model, ids: _Integers, slots: _Integers, width: int, lengths: _Integers
 ) -> None:
     unknown = (ids < 0) | (ids >= model.vocabulary)
+    if model.causal_lm.config.model_type == "gemma3":  # which embeds it as another id
+        unknown &= ids != model.placeholder
     if unknown.any():
         token = unknown.argmax()
         row, column = divmod(slots[token], width)

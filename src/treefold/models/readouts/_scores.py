@@ -14,11 +14,13 @@ class Scores:
             first token, at padding and where `loss_mask` is false.
         entropy: of the same distributions, with the same zeros; None unless asked for.
         aux_loss: a mixture of experts' balancing loss, if its config sets `output_router_logits`.
+        saving: the tokens in the batch's rows over the tokens computed; 1.0 if it ran unfolded.
     """
 
     logprobs: Tensor
     entropy: Tensor | None = None
     aux_loss: Tensor | None = None
+    saving: float = 1.0
 
 
 def scatter(values: Tensor, targets: Tensor, slots: Tensor, shape: tuple[int, int]) -> Tensor:

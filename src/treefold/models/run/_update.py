@@ -46,6 +46,7 @@ class Update:
         self.total = torch.zeros((), device=self.model.device)
         self.balancing: BalancingLoss | None = None
         self.changed_gradients = False
+        self._saving = plan.saving
 
         # Where each token's target, and its state, is among those of the pieces on the stack.
         targets = _places(plan.pieces, [len(piece.targets.ids) for piece in plan.pieces])
@@ -88,8 +89,7 @@ class Update:
         if not self.balances or (len(self.pieces) == 1 and self.ranks.alone):
             return
         self.balancing, readout = BalancingLoss(self.model), replace(self.logprobs, entropy=False)
-        gpus = {p.device for p in self.model.outermost.parameters() if p.is_cuda}
-        with torch.no_grad(), torch.random.fork_rng(gpus):  # the same noise in both passes
+        with torch.no_grad():
             for piece in self.pieces:
                 self.balancing.add(self.walk.forward(piece, readout).outputs, piece.counts)
 
@@ -137,7 +137,8 @@ class Update:
             else:
                 targets = self.targets[tokens[scored]]
                 fields[name] = scatter(values, targets, slots, (len(ending), width))
-        return Scores(**{name: x.to(self.model.device) for name, x in fields.items()})
+        on_device = {name: x.to(self.model.device) for name, x in fields.items()}
+        return Scores(**on_device, saving=self._saving)
 
     def _close_down_to(self, depth: int) -> None:
         while len(self.stack) > depth:

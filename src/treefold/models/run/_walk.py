@@ -4,6 +4,7 @@ import functools
 from contextlib import ExitStack
 
 from torch.distributed import ProcessGroup
+from torch.nn.parallel import DistributedDataParallel
 
 from treefold.forest import Packed
 from treefold.models._model import Model
@@ -12,6 +13,8 @@ from treefold.models.parallel import Slice, SlicedFold
 from treefold.models.plan import Piece, Plan
 from treefold.models.readouts import Reading, Readout
 from treefold.models.run._call import call_folded
+from treefold.models.run._draws import Draws
+from treefold.models.run._encoder import Encoder, two_way_of
 from treefold.models.run._held import HeldFold, numbered_layers
 from treefold.models.run._ledger import Ledger
 
@@ -25,12 +28,20 @@ class Walk(ExitStack):
         plan: Plan,
         keep_attention: bool = False,
         sequence_group: ProcessGroup | None = None,
+        draws: Draws | None = None,
     ) -> None:
         super().__init__()
         self.model, self.plan = model, plan
         self._keep_attention, self._sequence_group = keep_attention, sequence_group
         self._holds = any(piece.held for piece in plan.pieces)
         self._ledgers: list[Ledger] = []  # of the latest piece and those above it, by depth
+        self._draws = draws or Draws(model)
+        has_company = plan.rows.images is not None and (
+            sequence_group is not None
+            or model.is_sharded
+            or any(isinstance(module, DistributedDataParallel) for module in model.modules)
+        )
+        self._encoder = Encoder(model, plan.rows, always=has_company)
 
     def __enter__(self) -> "Walk":
         self.callback(self._ledgers.clear)
@@ -43,7 +54,8 @@ class Walk(ExitStack):
         del self._ledgers[piece.depth :]
         ledger = Ledger(piece, self._ledgers[-1] if self._ledgers else None)
         self._ledgers.append(ledger)
-        reading = self._read(piece, ledger, readout)
+        with self._draws.of(piece):
+            reading = self._read(piece, ledger, readout)
         ledger.forward_is_over = True
         return reading
 
@@ -55,13 +67,18 @@ class Walk(ExitStack):
     def _read(self, piece: Piece, ledger: Ledger, readout: Readout) -> Reading:
         model, tokens, width = self.model, piece.tokens, piece.shape[1]
         if not isinstance(tokens, Packed):
-            return readout(functools.partial(model, *tokens), width, piece.targets)
+            with self._encoder.showing(piece) as model:
+                return readout(functools.partial(model, *tokens), width, piece.targets)
 
         where = tokens.forest.to(model.device), str(model.config._attn_implementation)
         fold = HeldFold(*where, ledger) if self._holds else Fold(*where)
-        call = functools.partial(call_folded, model, keep_attention=self._keep_attention)
+        fold.two_way = two_way_of(self.plan.rows.images, piece)
+        call = functools.partial(call_folded, keep_attention=self._keep_attention)
         if (group := self._sequence_group) is None:
-            return readout(functools.partial(call, tokens, fold), width, piece.targets)
-        own, fold = Slice(tokens, piece.targets, group), SlicedFold(fold, width, group)
-        outputs, values = readout(functools.partial(call, own, fold), own.width, own.targets)
+            with self._encoder.showing(piece) as model:
+                return readout(functools.partial(call, model, tokens, fold), width, piece.targets)
+        own, fold = Slice(piece, group), SlicedFold(fold, width, group)
+        with self._encoder.showing(piece, own.sources) as model:
+            run = functools.partial(call, model, own, fold)
+            outputs, values = readout(run, own.width, own.targets)
         return Reading(outputs, own.joined(values))

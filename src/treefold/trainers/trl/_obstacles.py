@@ -7,16 +7,10 @@ from typing import Any
 import trl
 from packaging.version import Version
 
-from treefold.models import Job, Model, Obstacle, find_obstacle
-from treefold.trainers.trl._rows import MicroBatch
+from treefold.models import TOKEN_TYPES, Job, Model, Obstacle, find_obstacle
+from treefold.trainers.trl._rows import IMAGE_COUNTS, IMAGE_INPUTS, MicroBatch
 
 _OLDEST, _NEWEST = (1, 10), (1, 20)
-# What TRL hands from a micro-batch to the model, besides ids and masks.
-_OTHER_INPUTS = (
-    *("pixel_values", "pixel_attention_mask", "spatial_shapes", "num_images", "num_tiles"),
-    *("image_grid_thw", "image_sizes", "image_position_ids"),
-    *("token_type_ids", "mm_token_type_ids", "sampling_mask"),
-)
 # The trainer sets these on the model itself.
 _CURES = {
     "call model.eval()": "use disable_dropout=True, which reaches Dropout layers",
@@ -58,8 +52,8 @@ def in_setup(trainer: Any) -> str | None:
     return next((cause for cause, found in causes.items() if found), None)
 
 
-def in_model(model: Model) -> str | None:
-    return _worded(model, find_obstacle(model))
+def in_model(model: Model, share_dropout: bool) -> str | None:
+    return _worded(model, find_obstacle(model, share_dropout))
 
 
 def in_job(model: Model, job: Job | Obstacle) -> str | None:
@@ -67,18 +61,19 @@ def in_job(model: Model, job: Job | Obstacle) -> str | None:
 
 
 def in_batch(batch: MicroBatch) -> str | None:
-    return in_inputs({name: batch.get(name) for name in _OTHER_INPUTS})
+    return in_inputs({"sampling_mask": batch.get("sampling_mask")})
 
 
 def in_inputs(others: Mapping[str, Any]) -> str | None:
     """Rows with the same ids may differ in whatever else the model gets."""
-    given = sorted(name for name, value in others.items() if value is not None)
+    known = {*IMAGE_INPUTS, *IMAGE_COUNTS, *TOKEN_TYPES}
+    given = sorted(name for name in others.keys() - known if others[name] is not None)
     if "sampling_mask" in given:
         return (
             "with top_p, top_k or min_p, vllm_importance_sampling_correction scores each row over "
             "candidates of its own"
         )
-    return f"a batch has images or other inputs than text ({', '.join(given)})" if given else None
+    return f"a batch has other inputs than text and images ({', '.join(given)})" if given else None
 
 
 def _worded(model: Model, obstacle: Obstacle | None) -> str | None:

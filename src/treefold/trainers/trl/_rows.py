@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,9 +10,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from treefold.models import Job, Model, Obstacle, Ranks, read_rows, replaced, try_folding
+from treefold.models import (
+    TOKEN_TYPES,
+    Job,
+    Model,
+    Obstacle,
+    Ranks,
+    read_rows,
+    replaced,
+    try_folding,
+)
 
 MicroBatch: TypeAlias = dict[str, Any]
+
+# What TRL hands from a micro-batch to the model, besides ids, masks and token types.
+IMAGE_INPUTS = (
+    *("pixel_values", "pixel_attention_mask", "spatial_shapes"),
+    *("image_grid_thw", "image_sizes", "image_position_ids"),
+)
+IMAGE_COUNTS = "num_images", "num_tiles"  # by which TRL shares those out; we go by placeholders
 
 
 @dataclass(frozen=True)
@@ -23,20 +39,36 @@ class PaddedRows:
     mask: Tensor
     prompt_width: int
     rows_at_once: int  # that the stock trainer would give the model
+    inputs: Sequence[Mapping[str, Any]]  # the images and token types, as `read_rows` takes them
 
     @classmethod
     def of(cls, batches: Sequence[MicroBatch]) -> "PaddedRows":
-        def joined(prompt: str, completion: str) -> Tensor:
-            rows = [
-                torch.cat([_widen(b[prompt], before, left=True), _widen(b[completion], after)], 1)
-                for b in batches
-            ]
-            return torch.cat(rows).cpu()
-
         before = max(batch["prompt_ids"].shape[1] for batch in batches)
         after = max(batch["completion_ids"].shape[1] for batch in batches)
-        ids, mask = joined("prompt_ids", "completion_ids"), joined("prompt_mask", "completion_mask")
-        return cls(ids, mask, before, max(len(batch["prompt_ids"]) for batch in batches))
+
+        def joined(rows: Sequence[Tensor]) -> Tensor:
+            """From one tensor a micro-batch, which spans its prompts and completions."""
+            lefts = (before - batch["prompt_ids"].shape[1] for batch in batches)
+            wide = [
+                pad(x.long(), (left, before + after - left - x.shape[1]))
+                for x, left in zip(rows, lefts, strict=True)
+            ]
+            return torch.cat(wide).cpu()
+
+        ids, masks = (
+            [
+                torch.cat([batch[f"prompt_{kind}"], batch[f"completion_{kind}"]], 1)
+                for batch in batches
+            ]
+            for kind in ("ids", "mask")
+        )
+        types = {
+            name: joined([b.get(name, x * 0) for b, x in zip(batches, ids, strict=True)])
+            for name in TOKEN_TYPES
+            if any(name in batch for batch in batches)
+        }
+        images = [{name: batch.get(name) for name in IMAGE_INPUTS} for batch in batches]
+        return cls(joined(ids), joined(masks), before, max(map(len, ids)), [*images, types])
 
     @functools.cached_property
     def max_tokens(self) -> int:
@@ -44,19 +76,17 @@ class PaddedRows:
         width = self.ids.shape[1]
         return max(width, self.rows_at_once * width - self.prompt_width)
 
-    def try_folding(self, model: Model, temperature: float, bounded: bool = True) -> Job | Obstacle:
+    def try_folding(
+        self, model: Model, temperature: float, share_dropout: bool, bounded: bool = True
+    ) -> Job | Obstacle:
         """Scores the completions, in pieces of `max_tokens` if `bounded`."""
         loss_mask = self.mask.clone()
         loss_mask[:, : self.prompt_width] = 0
         ranks = Ranks(model)
         with ranks.failing_together():
-            rows = read_rows(model, self.ids, self.mask, loss_mask, temperature)
-            return try_folding(model, ranks, rows, self.max_tokens if bounded else None)
-
-
-def _widen(x: Tensor, width: int, left: bool = False) -> Tensor:
-    missing = width - x.shape[1]
-    return pad(x.long(), (missing, 0) if left else (0, missing))
+            rows = read_rows(model, self.ids, self.mask, loss_mask, temperature, *self.inputs)
+            max_tokens = self.max_tokens if bounded else None
+            return try_folding(model, ranks, rows, max_tokens, share_dropout)
 
 
 @contextlib.contextmanager

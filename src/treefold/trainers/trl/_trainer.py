@@ -8,12 +8,16 @@ import torch
 import trl
 from accelerate.utils import gather_object
 from torch import Tensor, nn
-from trl.trainer.utils import split_tensor_dict
+from trl.trainer.utils import (
+    split_pixel_values_by_grid,
+    split_tensor_dict,
+    unsplit_pixel_values_by_grid,
+)
 
 from treefold.forest._inputs import check_flags
-from treefold.models import Job, Model, Ranks, replaced, score_job
+from treefold.models import TOKEN_TYPES, Job, Model, Ranks, replaced, score_job
 from treefold.trainers.trl import _obstacles
-from treefold.trainers.trl._rows import MicroBatch, PaddedRows, as_trl_runs_it
+from treefold.trainers.trl._rows import IMAGE_INPUTS, MicroBatch, PaddedRows, as_trl_runs_it
 from treefold.trainers.trl._update import Answer, Call, DeferredUpdate, replay
 
 _obstacles.check_version()
@@ -24,17 +28,21 @@ _Scores: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     """TRL's `GRPOTrainer`, with each prefix that rows share computed once an optimizer step.
 
-    It takes the same arguments, and one more.
+    It takes the same arguments, and two more.
 
     Args:
         keep_groups: where one generation feeds several optimizer steps, give each step whole
             groups, not the shuffled rows that TRL would. That saves more, and changes the result.
+        share_dropout: fold a model that has dropout outside attention, such as LoRA's; rows that
+            share a token then share its masks. If false, such a model runs unfolded.
     """
 
-    def __init__(self, *args: Any, keep_groups: bool = False, **kwargs: Any) -> None:
-        check_flags(keep_groups=keep_groups)
+    def __init__(
+        self, *args: Any, keep_groups: bool = False, share_dropout: bool = True, **kwargs: Any
+    ) -> None:
+        check_flags(keep_groups=keep_groups, share_dropout=share_dropout)
         super().__init__(*args, **kwargs)
-        self._keep_groups = keep_groups
+        self._keep_groups, self._share_dropout = keep_groups, share_dropout
         self._warned: set[str] = set()
         self._put_off: list[Call] = []
         self._answer: Answer | None = None  # during a replay
@@ -78,7 +86,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _update(self, model: nn.Module, calls: list[Call]) -> Tensor:
         view, rows = Model(model), PaddedRows.of([call.batch for call in calls])
         with as_trl_runs_it(self, view, self.aux_loss_enabled):
-            job = rows.try_folding(view, self.temperature)
+            job = rows.try_folding(view, self.temperature, self._share_dropout)
         in_batches = (_obstacles.in_batch(call.batch) for call in calls)
         cause = _first([_obstacles.in_job(view, job), *in_batches])
         folded = job.plan.computed_tokens if isinstance(job, Job) else 0
@@ -117,15 +125,19 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         """The old-policy, reference and evaluation passes; in a replay, the policy's too."""
         text = model, input_ids, attention_mask, logits_to_keep
         cause = self._obstacle or _obstacles.in_inputs(others)
-        if cause is None and self._answer is not None and self._answer.fits(*text):
+        if cause is None and self._answer is not None and self._answer.fits(*text, **others):
             return self._answer.give()
 
         if self._obstacle is None:
             view, prompt_width = Model(model), input_ids.shape[1] - logits_to_keep
             rows_at_once = batch_size or len(input_ids)
-            rows = PaddedRows(input_ids.cpu(), attention_mask.cpu(), prompt_width, rows_at_once)
+            inputs = [{name: others.get(name) for name in (*IMAGE_INPUTS, *TOKEN_TYPES)}]
+            rows = PaddedRows(
+                input_ids.cpu(), attention_mask.cpu(), prompt_width, rows_at_once, inputs
+            )
             with as_trl_runs_it(self, view, compute_aux_loss):
-                job = rows.try_folding(view, self.temperature, bounded=not view.needs_gradients())
+                bounded = not view.needs_gradients()
+                job = rows.try_folding(view, self.temperature, self._share_dropout, bounded)
                 cause = _first(Ranks(view).gather(cause or _obstacles.in_job(view, job)))
                 if cause is None:
                     assert isinstance(job, Job)
@@ -152,13 +164,15 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             return inputs
         # TRL's sampler has put each group's rows side by side.
         steps = self.args.steps_per_generation
-        self._buffered_inputs, self._unshuffled = split_tensor_dict(self._unshuffled, steps), None
+        batches = split_tensor_dict(split_pixel_values_by_grid(self._unshuffled), steps)
+        self._buffered_inputs = list(map(unsplit_pixel_values_by_grid, batches))
+        self._unshuffled = None
         return self._buffered_inputs[self._step % steps]
 
     def _obstacle_in(self, model: nn.Module) -> str | None:
         view = Model(model)
         with as_trl_runs_it(self, view, self.aux_loss_enabled):
-            return _obstacles.in_model(view)
+            return _obstacles.in_model(view, self._share_dropout)
 
     def _log_saving(self, ratio: float) -> None:
         self._metrics["train"]["treefold/saving"].append(ratio)

@@ -18,8 +18,8 @@ import torch
 import trl
 from torch import Tensor, nn
 
-from treefold.models import Job, Ranks, Scores, backward_job, replaced, score_job
-from treefold.trainers.trl._rows import MicroBatch, PaddedRows, as_trl_runs_it
+from treefold.models import TOKEN_TYPES, Job, Ranks, Scores, backward_job, replaced, score_job
+from treefold.trainers.trl._rows import IMAGE_INPUTS, MicroBatch, PaddedRows, as_trl_runs_it
 
 # By the name in Scores: [rows, completion width], or one number for aux_loss.
 Tables: TypeAlias = dict[str, Tensor]
@@ -42,7 +42,9 @@ class Answer:
     leaves: Tables
     given: bool = False
 
-    def fits(self, model: nn.Module, ids: Tensor, mask: Tensor, completion_width: int) -> bool:
+    def fits(
+        self, model: nn.Module, ids: Tensor, mask: Tensor, completion_width: int, **others: Any
+    ) -> bool:
         def is_own(x: Tensor, kind: str) -> bool:
             own = [self.batch[f"prompt_{kind}"], self.batch[f"completion_{kind}"]]
             return torch.equal(x, torch.cat(own, 1))
@@ -53,6 +55,7 @@ class Answer:
             and completion_width == self.batch["completion_ids"].shape[1]
             and is_own(ids, "ids")
             and is_own(mask, "mask")
+            and all(others.get(x) is self.batch.get(x) for x in (*IMAGE_INPUTS, *TOKEN_TYPES))
         )
 
     def give(self, *_: object, **__: object) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
+from tensordict import NonTensorData
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from verl.utils import tensordict_utils as tu
 
-from treefold.models import Model, Rows, Scores, read_rows
+from treefold.models import TOKEN_TYPES, Model, Rows, Scores, read_rows
 
 # What a job may ask of the engine that folding does not give, by the setting that asks for it.
 _REFUSED = {
@@ -14,6 +16,7 @@ _REFUSED = {
     "distillation_use_topk": "a top-k distillation loss, which needs all logits",
 }
 _LEAST_TEMPERATURE = 1e-8  # as in veRL
+_FOR_METRICS = "images_seqlens"  # the model never reads this of multi_modal_inputs
 
 
 class Batch:
@@ -33,25 +36,34 @@ class Batch:
         self._unscored = self._prompt_lengths()
         temperature = torch.as_tensor(data["temperature"], dtype=torch.float32).cpu()
         self._temperature = temperature.clamp(min=_LEAST_TEMPERATURE).expand(len(self.lengths))
+        media = tu.get(data, "multi_modal_inputs", None)
+        self._media = list(map(_unwrapped, [None] * len(self.lengths) if media is None else media))
 
     def option(self, key: str, default: Any) -> Any:
         return tu.get_non_tensor_data(self.data, key, default)
 
-    def obstacle(self) -> str | None:
-        """What in these rows, other than their ids, decides the model's results."""
-        if any(tu.get(self.data, "multi_modal_inputs", ())):
-            return "it has images or other multi_modal_inputs"
-        positions = self.data["position_ids"].values().cpu()  # Qwen3.5's have four axes
+    def obstacle(self, rows: Rows) -> str | None:
+        """Whether veRL would give the model other positions or token types than `rows` has."""
+        for media, row in zip(self._media, self.sequences, strict=True):
+            for name in media.keys() & TOKEN_TYPES:
+                if media[name].numel() != len(row):
+                    return f"its {name} do not have one entry for each token"
+        given = self.data["position_ids"].values().cpu()  # Qwen's have four axes
         usual = torch.cat([torch.arange(len(row)) for row in self.sequences])
-        if positions.shape[-1] != len(usual) or (positions != usual).any():
-            return "its position_ids are not 0, 1, 2, ... along each row"
+        if rows.images is not None and rows.images.positions is not None:
+            usual = rows.images.positions[:, :-1]
+        if given.shape[-usual.ndim :] != usual.shape or (given != usual).any():
+            return "its position_ids are not those that the model gives each row"
         return None
 
     def read(self, model: Model, rows: list[int]) -> Rows:
         width = max(self.lengths[rows].tolist(), default=0)
         loss_mask = torch.arange(width) >= self._unscored[rows, None]
-        sequences = [self.sequences[row] for row in rows]
-        return read_rows(model, sequences, None, loss_mask, self._temperature[rows])
+        sequences, media = ([x[row] for row in rows] for x in (self.sequences, self._media))
+        skipped = _FOR_METRICS, *TOKEN_TYPES
+        images = ({name: x for name, x in own.items() if name not in skipped} for own in media)
+        types = _token_types(model, sequences, media)
+        return read_rows(model, sequences, None, loss_mask, self._temperature[rows], *images, types)
 
     def model_output(self, scores: Scores, rows: list[int]) -> dict[str, Tensor]:
         lengths = self.lengths[rows]
@@ -89,3 +101,24 @@ class Batch:
         else:
             lengths = self.data["attention_mask"][:, : prompts.shape[1]].sum(1)
         return lengths.cpu()
+
+
+def _unwrapped(media: Any) -> dict[str, Any]:
+    inputs = media.data if isinstance(media, NonTensorData) else media
+    return {name: x for name, x in (inputs or {}).items() if x is not None}
+
+
+def _token_types(
+    model: Model, sequences: list[Tensor], media: list[dict[str, Any]]
+) -> dict[str, Tensor]:
+    """Of all rows, padded on the right."""
+    if any("image_grid_thw" in own for own in media):  # veRL drops Qwen's once it has the positions
+        rows = [ids == model.placeholder for ids in sequences]
+        return {"mm_token_type_ids": pad_sequence(rows, batch_first=True).long()}
+    types: dict[str, Tensor] = {}
+    shape = len(sequences), max(map(len, sequences), default=0)
+    for row, (ids, own) in enumerate(zip(sequences, media, strict=True)):
+        for name in own.keys() & TOKEN_TYPES:
+            values = own[name].flatten()[: len(ids)]
+            types.setdefault(name, ids.new_zeros(shape))[row, : len(values)] = values
+    return types

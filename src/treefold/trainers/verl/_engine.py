@@ -15,8 +15,19 @@ from verl.utils import ulysses
 from verl.workers.engine import FSDPEngineWithLMHead
 
 from treefold.forest import split
-from treefold.models import Job, Model, Ranks, backward_job, prepare, replaced, score_job
+from treefold.models import (
+    Job,
+    Model,
+    Ranks,
+    Rows,
+    backward_job,
+    find_media_obstacle,
+    prepare,
+    replaced,
+    score_job,
+)
 from treefold.trainers.verl._batch import Batch
+from treefold.trainers.verl._plugin import SHARE_DROPOUT, STOCK_FORWARDS
 from treefold.trainers.verl._results import SAVING, Results
 
 
@@ -47,7 +58,10 @@ class FoldingEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         ranks = Ranks(model)
         with ranks.failing_together():
             batch = Batch(data, self.ulysses_sequence_parallel_size)
-            obstacle = batch.obstacle()
+            rows = batch.read(model, list(range(len(batch.sequences))))
+            with _as_folding_needs_it(model), self._autocast(model):
+                in_media = find_media_obstacle(model, ranks, rows)
+            obstacle = in_media or batch.obstacle(rows)
         if cause := next(filter(None, ranks.gather(obstacle)), None):
             warnings.warn(f"treefold runs a batch unfolded: {cause}", stacklevel=1)
             tu.assign_non_tensor(data, use_fused_kernels=False)
@@ -71,26 +85,26 @@ class FoldingEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         )
         with _as_folding_needs_it(model):
             if forward_only:
-                tokens = self._infer(model, batch, results)
+                tokens = self._infer(model, batch, rows, results)
             elif self.engine_config.strategy == "fsdp2":
-                tokens = self._update_in_pieces(model, batch, results, ranks)
+                tokens = self._update_in_pieces(model, batch, rows, results, ranks)
             else:
-                tokens = self._update_in_micro_batches(model, batch, results, ranks)
+                tokens = self._update_in_micro_batches(model, batch, rows, results, ranks)
         return results.finish(tokens)
 
-    def _infer(self, model: Model, batch: Batch, results: Results) -> int:
+    def _infer(self, model: Model, batch: Batch, rows: Rows, results: Results) -> int:
         """Like the two updates, it returns how many tokens it computed."""
-        rows = list(range(len(batch.sequences)))
         with torch.no_grad(), self._autocast(model):
-            job = self._prepare(model, batch, rows, batch.max_tokens)
-            results.add(score_job(job, entropy=batch.entropy), rows)
+            job = self._prepare(model, lambda: rows, batch.max_tokens)
+            results.add(score_job(job, entropy=batch.entropy), list(range(len(rows.lengths))))
         return job.plan.computed_tokens
 
-    def _update_in_pieces(self, model: Model, batch: Batch, results: Results, ranks: Ranks) -> int:
+    def _update_in_pieces(
+        self, model: Model, batch: Batch, rows: Rows, results: Results, ranks: Ranks
+    ) -> int:
         """Computes each prompt once, however large its group."""
-        rows = list(range(len(batch.sequences)))
         with self._autocast(model):
-            job = self._prepare(model, batch, rows, batch.max_tokens)
+            job = self._prepare(model, lambda: rows, batch.max_tokens)
             backward_job(
                 job,
                 ranks,
@@ -100,27 +114,34 @@ class FoldingEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         return job.plan.computed_tokens
 
     def _update_in_micro_batches(
-        self, model: Model, batch: Batch, results: Results, ranks: Ranks
+        self, model: Model, batch: Batch, rows: Rows, results: Results, ranks: Ranks
     ) -> int:
         """FSDP1 cannot leave one pass open while others run, so a group too large is cut."""
-        (micro_batches,) = split(batch.sequences, max_tokens=batch.max_tokens)
+        (micro_batches,) = split(rows.keys(), max_tokens=batch.max_tokens)
         count, tokens = max(ranks.gather(len(micro_batches))), 0
         for number in range(count):
-            rows = micro_batches[number] if number < len(micro_batches) else []
+            own = micro_batches[number] if number < len(micro_batches) else []
             with self._gradient_sync_context(is_last_micro_batch=number == count - 1):
                 with self._autocast(model):
-                    job = self._prepare(model, batch, rows, None)
-                    loss = results.add(score_job(job, entropy=batch.entropy), rows)
+                    job = self._prepare(model, functools.partial(batch.read, model, own), None)
+                    loss = results.add(score_job(job, entropy=batch.entropy), own)
                 self._scaled(loss).backward()
-            tokens += job.plan.computed_tokens if rows else 0
+            tokens += job.plan.computed_tokens if own else 0
         return tokens
 
-    def _prepare(self, model: Model, batch: Batch, rows: list[int], max_tokens: int | None) -> Job:
+    def _prepare(self, model: Model, read: Callable[[], Rows], max_tokens: int | None) -> Job:
         group = self.ulysses_parallel_group
         ranks = Ranks(model).including(group)
         with ranks.failing_together():
-            read = batch.read(model, rows)
-            return prepare(model, ranks, read, max_tokens, strict=True, sequence_group=group)
+            return prepare(
+                model,
+                ranks,
+                read(),
+                max_tokens,
+                strict=True,
+                share_dropout=self.model_config.override_config.get(SHARE_DROPOUT, True),
+                sequence_group=group,
+            )
 
     def _autocast(self, model: Model) -> torch.autocast:
         dtype = self._autocast_dtype
@@ -139,4 +160,7 @@ def _as_folding_needs_it(model: Model) -> Iterator[None]:
         ulysses.set_ulysses_sequence_parallel_group(None)
         if model.balances_experts:  # a loss that veRL never reads
             stack.enter_context(replaced(model.config, output_router_logits=False))
+        for module in model.modules:
+            for kind in STOCK_FORWARDS.keys() & type(module).__mro__:
+                stack.enter_context(replaced(module, forward=STOCK_FORWARDS[kind].__get__(module)))
         yield

@@ -12,9 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from verl.utils.seqlen_balancing import log_seqlen_unbalance
+from verl.utils.tokenizer.tokenizer import get_processor_token_id
 
 from treefold.forest import split
 from treefold.trainers.verl import _settings
+
+_PAST_ALL_IDS = 2**40
 
 
 def reorder(
@@ -34,7 +37,8 @@ def reorder(
     row_of = {key: row for row, key in enumerate(batch.keys)}
     groups = _by_group([row_of[key] for key in arrived], [key.split("_")[0] for key in arrived])
     ranks = max(trainer.actor_rollout_wg._dispatch_info["actor"]) + 1
-    sequences = data["input_ids"].unbind()
+    uids = [key.split("_")[0] for key in batch.keys]
+    sequences = _keys(trainer, data["input_ids"].unbind(), uids)
     batch.reorder(_order(trainer.config, sequences, groups, ranks, metrics, logging_prefix))
     return batch
 
@@ -54,9 +58,19 @@ def reorder_legacy(
     groups = sorted(range(len(uids)), key=lambda row: place[uids[row]])
     ranks = trainer._get_dp_size(trainer.actor_rollout_wg, "actor")
     rows = zip(batch.batch["input_ids"], batch.batch["attention_mask"].bool(), strict=True)
-    sequences = [ids[real] for ids, real in rows]
+    sequences = _keys(trainer, [ids[real] for ids, real in rows], uids)
     order = _order(trainer.config, sequences, groups, ranks, metrics, logging_prefix)
     batch.reorder(torch.tensor(order))
+
+
+def _keys(trainer: Any, sequences: Sequence[Tensor], uids: Sequence[str]) -> Sequence[Tensor]:
+    """The driver reads no pixels, so it takes each group's images for the group's own."""
+    placeholder = get_processor_token_id(getattr(trainer, "processor", None), "image")
+    if placeholder is None:
+        return sequences
+    keys = {uid: _PAST_ALL_IDS + number for number, uid in enumerate(dict.fromkeys(uids))}
+    rows = zip(sequences, uids, strict=True)
+    return [ids.long().masked_fill(ids == placeholder, keys[uid]) for ids, uid in rows]
 
 
 def _by_group(rows: list[int], uids: list[str]) -> list[int]:
@@ -92,7 +106,7 @@ def _mini_batches(config: Any, rows: int, groups: list[int], ranks: int) -> list
         size = rows
     count = rows // size
     _settings.warn_of_batching(config, count)
-    if _settings.keeps_mini_batches(config):
+    if _settings.read(config)["keep_mini_batches"]:
         steps = np.arange(rows).reshape(ranks, count, -1).swapaxes(0, 1)
         return [step.flatten().tolist() for step in steps]
     fillers = sorted(set(range(rows)).difference(groups))

@@ -13,6 +13,11 @@ import verl
 import wrapt
 
 SETTING = "treefold.verl"
+SHARE_DROPOUT = "treefold_share_dropout"  # in the model's override_config, which engines get
+
+# By class, from before veRL replaces them. Its own for Qwen2-VL and Qwen2.5-VL call flash attention
+# directly, and take nothing but positions with four axes.
+STOCK_FORWARDS: dict[type, Any] = {}
 
 if not verl.__version__.startswith("0.9."):
     raise ImportError(
@@ -47,6 +52,21 @@ def _balance_batch(
     return reorder(trainer, stock, *args, **keywords)
 
 
+def _new_trainer(stock: Callable[..., Any], trainer: Any, args: Any, keywords: Any) -> Any:
+    config = args[0] if args else keywords["config"]
+    if _is_on(config.actor_rollout_ref.model):
+        from treefold.trainers.verl import _settings
+
+        _settings.pass_on_to_engines(config)
+    return stock(*args, **keywords)
+
+
+def _keep_forwards(prefix: str, home: Any) -> None:
+    for name in "Attention", "Model", "ForConditionalGeneration":
+        kind = getattr(home, prefix + name)
+        STOCK_FORWARDS[kind] = kind.forward
+
+
 def _wrap_on_import(module: str, name: str, wrapper: Callable[..., Any]) -> None:
     wrapt.register_post_import_hook(lambda m: wrapt.wrap_function_wrapper(m, name, wrapper), module)
 
@@ -62,3 +82,10 @@ _wrap_on_import(
     "RayPPOTrainer._balance_batch",
     functools.partial(_balance_batch, legacy=True),
 )
+_wrap_on_import("verl.trainer.ppo.v1.trainer_base", "PPOTrainer.__init__", _new_trainer)
+_wrap_on_import("verl.trainer.ppo.ray_trainer", "RayPPOTrainer.__init__", _new_trainer)
+for _family, _prefix in ("qwen2_vl", "Qwen2VL"), ("qwen2_5_vl", "Qwen2_5_VL"):
+    wrapt.register_post_import_hook(
+        functools.partial(_keep_forwards, _prefix),
+        f"transformers.models.{_family}.modeling_{_family}",
+    )

@@ -5,20 +5,28 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from treefold.trainers.verl._plugin import SHARE_DROPOUT
+
 # These take a mean, or choose tokens, over the rows that they are given at once.
 _BATCH_LOSSES = ("clip_cov", "geo_mean", "kl_cov")
+_DEFAULTS = {"keep_mini_batches": False, "share_dropout": True}
 
 
-def keeps_mini_batches(config: Any) -> bool:
-    settings = dict(config.get("treefold") or {})
-    keep = settings.pop("keep_mini_batches", False)
-    if settings:
-        raise ValueError(
-            f"treefold.{min(settings)}: is no setting; there is only keep_mini_batches"
-        )
-    if not isinstance(keep, bool):
-        raise ValueError(f"treefold.keep_mini_batches: must be true or false, not {keep!r}")
-    return keep
+def read(config: Any) -> dict[str, bool]:
+    """Those under `treefold`."""
+    settings = _DEFAULTS | dict(config.get("treefold") or {})
+    for name, value in settings.items():
+        if name not in _DEFAULTS:
+            raise ValueError(f"treefold.{name}: is no setting; there are {' and '.join(_DEFAULTS)}")
+        if not isinstance(value, bool):
+            raise ValueError(f"treefold.{name}: must be true or false, not {value!r}")
+    return settings
+
+
+def pass_on_to_engines(config: Any) -> None:
+    if not read(config)["share_dropout"]:
+        key = f"actor_rollout_ref.model.override_config.{SHARE_DROPOUT}"
+        OmegaConf.update(config, key, False, force_add=True)
 
 
 def warn_of_batching(config: Any, mini_batches: int) -> None:
