@@ -17,7 +17,10 @@ from verl_inputs import ON, configure, save_model, settings
 from treefold.trainers.verl import _order
 
 # By step and rank. Two prompts have the same ids, and two the same image.
-PROMPTS = [(["12A3", "12B3"], ["1A2C3", "45a6"]), (["12A3", "9A"], ["123456", "654321"])]
+PROMPTS = [
+    (["12A3", "12B3", "9A"], ["1A2C3", "45a6", "789"]),
+    (["12A3", "9A", "12a3"], ["123456", "654321", "1111111"]),
+]
 RESPONSES = ["123", "1245", "67"]
 
 
@@ -61,7 +64,7 @@ def train(folder, family, steps, *job):
         scores = worker.compute_log_prob(data)["log_probs"]
         old = response_from_nested(scores, data["response_mask"]).unbind()
         rows = [row | {"old_log_probs": x} for row, x in zip(rows, old, strict=True)]
-        output = worker.update_actor(batch(rows, global_batch_size=12, mini_batch_size=12))
+        output = worker.update_actor(batch(rows, global_batch_size=18, mini_batch_size=18))
         metrics = tu.get(output, "metrics")
         results.append((old, torch.tensor(metrics["grad_norm"])))
         savings.append(torch.tensor(metrics.get("treefold/saving", 1.0)).min())
