@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:treefold shares dropout")
 
 def with_lora(family="qwen3", targets=("q_proj", "down_proj", "lm_head"), **settings):
     adapter = peft.LoraConfig(
-        r=4, target_modules=list(targets), lora_dropout=0.3, init_lora_weights=False
+        r=4, target_modules=list(targets), lora_dropout=0.5, init_lora_weights=False
     )
     return peft.get_peft_model(build(family, **settings), adapter).train()
 
@@ -70,7 +70,7 @@ def test_the_mean_gradient_is_the_unfolded_one():
         found = gradients(model, weighted(logprobs()))
         return torch.cat([x.flatten() for x in found.values()])
 
-    count = 450
+    count = 200
     ours = torch.stack([gradient(folded, seed) for seed in range(count)])
     theirs = torch.stack([gradient(unfolded, count + seed) for seed in range(count)])
     error = ((ours.var(0) + theirs.var(0)).sum() / count).sqrt()

@@ -131,6 +131,15 @@ def test_lora(targets):
     assert_same_update(model, "qwen3_vl", ROWS, max_tokens=18)
 
 
+def test_compiled_layers():
+    model = build("gemma3")
+    for layer in model.model.language_model.layers:
+        layer.compile(backend="aot_eager", fullgraph=True)
+    scores = treefold.score(model, **process("gemma3", ROWS), strict=True)
+    with torch.compiler.set_stance("force_eager"), torch.no_grad():
+        assert_exact(model, "gemma3", ROWS, scores.logprobs.detach())
+
+
 def test_the_model_is_left_as_found():
     model = build("qwen3_vl")
     model.model.rope_deltas = deltas = torch.tensor([[5]])

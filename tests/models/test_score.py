@@ -100,7 +100,7 @@ def test_nothing_to_score_gives_zero_gradients(family, rows, options, shape):
     assert not any(grad.any() for grad in grads.values())
 
 
-def test_there_is_no_way_to_pass_images(shared_model):
+def test_a_text_model_takes_no_images(shared_model):
     with pytest.raises(TypeError, match="pixel_values"):
         treefold.score(shared_model, [[1, 2]], pixel_values=torch.zeros(1, 3, 4, 4))
 

@@ -300,3 +300,21 @@ def test_the_example_learns_and_saves(tmp_path):
     *steps, _ = example["train"](str(tmp_path), steps=8).state.log_history
     assert steps[0]["reward"] < 0.25 < 0.5 < steps[-1]["reward"]
     assert min(step["treefold/saving"] for step in steps) > 8
+
+
+def test_lora_dropout_folds_and_a_second_pass_draws_its_masks_again(tmp_path):
+    """A subclass's loss takes a pass for its scores and one for its gradient, and TRL's only one."""
+
+    class TwoPasses(GRPOTrainer):
+        def _compute_loss(self, *args):
+            return super()._compute_loss(*args)
+
+    adapter = peft.LoraConfig(
+        target_modules="all-linear", lora_dropout=0.3, init_lora_weights=False
+    )
+    model, options = save_model(tmp_path / "model"), {"arguments": {"peft_config": adapter}}
+    one, two = (train(kind, model, tmp_path, **options) for kind in (GRPOTrainer, TwoPasses))
+    assert_same(one, two)
+    [notice] = one.warnings
+    assert "shares dropout masks" in notice
+    assert min(one.logged("treefold/saving")) > 2

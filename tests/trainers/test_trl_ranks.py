@@ -41,7 +41,8 @@ class MoreThanText:
 
     def _generate_and_score_completions(self, inputs):
         batch = super()._generate_and_score_completions(inputs)
-        return batch | ({"num_images": [0] * len(inputs)} if dist.get_rank() else {})
+        others = {"num_images": [1] * len(inputs), "image_sizes": torch.zeros(len(inputs), 2)}
+        return batch | (others if dist.get_rank() else {})
 
 
 @mock.patch.dict("os.environ", TREEFOLD_SPOT_CHECK="0")  # its tokens would count
@@ -55,7 +56,7 @@ def check_long_prompts(model, folder, wrapper, **options):
 
 
 def check_ranks_go_the_same_way(model, folder, **options):
-    for mixin, message in (Squared, "adds a forward pass"), (MoreThanText, "num_images"):
+    for mixin, message in (Squared, "adds a forward pass"), (MoreThanText, "image_sizes"):
         stock, folded = both(model, folder, mixin=mixin, **options)
         assert_same(stock, folded)
         [warning] = folded.warnings

@@ -3,9 +3,10 @@
 import runpy
 
 import pytest
+import tiny_models
 import verl
 from verl.workers.engine import EngineRegistry
-from verl_inputs import ON, rollouts, settings
+from verl_inputs import ON, rollouts, save_model, settings
 from verl_jobs import enqueued
 
 from treefold.trainers.verl import _plugin
@@ -40,6 +41,15 @@ def test_a_request_to_the_worker_is_refused(cluster, option, message):
         batch.extra_info |= option | {"temperature": 1.0, "compute_loss": False}
         with pytest.raises(ValueError, match=message):
             trainer.actor_rollout_wg.compute_log_prob(batch)
+
+
+def test_dropout_folds_unless_it_is_not_to_be_shared(cluster, tmp_path):
+    save_model(tiny_models.build("stablelm", hidden_dropout=0.1), tmp_path)
+    job = *settings(f"model.path={tmp_path}"), ON
+    assert cluster.step(cluster.start(*job), rollouts(0)).metrics["actor/treefold/saving"] > 2
+    assert "shares dropout masks" in cluster.warnings()[0][0]
+    with pytest.raises(ValueError, match="dropout or noise"):
+        cluster.step(cluster.start(*job, "+treefold.share_dropout=false"), rollouts(0))
 
 
 def test_another_engine_is_refused(cluster):

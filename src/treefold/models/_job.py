@@ -1,6 +1,7 @@
 """Decides how a model runs a batch: folded or not, and in which pieces."""
 
 import itertools
+import math
 import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -198,6 +199,10 @@ def _try_folded_plan(model: Model, rows: Rows, max_tokens: int | None) -> Plan |
         return Obstacle(f"{varies}, and differs between these rows")
     if _rotary_depends_on_images(model, rows):
         return Obstacle(f"{varies}, and on the positions of its images")
+    images = rows.images
+    if images and images.two_way and images.spans.max() > (images.family.longest_span or math.inf):
+        cause = "an image is longer than its window, and this Transformers lets it see past that"
+        return Obstacle(cause, "upgrade Transformers")
     plan = folded_plan(rows, max_tokens)
     reach = [piece.reach for piece in plan.pieces if not piece.holds]
     if used and not used.issuperset(checks.rotary_kinds(model, reach)):

@@ -85,7 +85,7 @@ ATTENTION = _Attention()
 
 def _settings(options: Options) -> Options:
     """As the operator takes them, with `deterministic` left to torch's own setting."""
-    return (*options[:3], False, options[3]) if options[3] is not None else (*options[:3], False)
+    return *options[:3], False, options[3]
 
 
 def attention_overrides(model: Model, fold: Fold) -> list[Override]:

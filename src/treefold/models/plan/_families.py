@@ -1,5 +1,6 @@
 """How each family of vision-language models lays out its images."""
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,13 +27,12 @@ class Family(ABC):
     types: str | None = None  # the keyword of token types, if the model reads any
     two_way = False  # whether an image's tokens see one another both ways, given token types
     two_way_in_windows_only = False
+    longest_span: int | None = None  # that folds
 
     def __init__(self, model: Model) -> None:
         self.base: Any = model.causal_lm.model
         self.config = model.causal_lm.config
         self.vision = self.config.vision_config
-        if "flash" in str(model.config._attn_implementation):  # which takes no mask
-            self.two_way = False
 
     @abstractmethod
     def split(self, inputs: Mapping[str, Tensor]) -> list[Image]:
@@ -96,9 +96,20 @@ class _InternVL(_Tiles):
         return int(round(patches * float(self.config.downsample_ratio) ** 2))
 
 
-class _Gemma3(_Tiles):
+class _TwoWay(Family):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.two_way = "flash" not in str(model.config._attn_implementation)  # which takes no mask
+        # Transformers 5.10, which veRL pins, lacks this. There an image's tokens see all of it, even
+        # past the window, and in all layers of Gemma 4 too.
+        kind = self.config.model_type
+        home = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+        if not hasattr(home, "create_masks_for_vision_model"):
+            self.longest_span = model.config.sliding_window
+
+
+class _Gemma3(_Tiles, _TwoWay):
     types = "token_type_ids"
-    two_way = True
 
     def tokens(self, patches: int) -> int:
         return int(self.config.mm_tokens_per_image)
@@ -131,20 +142,16 @@ class _Idefics3(_Tiles):
         return {name: x[None] for name, x in super().join(images, device).items()}
 
 
-class _Gemma4(Family):
+class _Gemma4(_TwoWay):
     """Each image's patches are padded to one number, with patches at position -1."""
 
     names = PIXELS, "image_position_ids"
     types = "mm_token_type_ids"
-    two_way = True
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        from transformers.models.gemma4 import modeling_gemma4
-
         self.two_way &= model.config.use_bidirectional_attention == "vision"
-        # Transformers 5.10, which veRL pins, lacks this, and looks both ways in all layers.
-        self.two_way_in_windows_only = hasattr(modeling_gemma4, "create_masks_for_vision_model")
+        self.two_way_in_windows_only = self.longest_span is None
 
     def split(self, inputs: Mapping[str, Tensor]) -> list[Image]:
         pixels = _read(inputs, PIXELS, "images", "patches", "values")

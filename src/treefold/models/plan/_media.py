@@ -56,7 +56,10 @@ def read_media(
     parts = [{name: x for name, x in part.items() if x is not None} for part in parts]
     inputs = {name: x for part in parts for name, x in part.items()}
     family = family_of(model) if inputs else None
-    if others := sorted(inputs.keys() - {*TOKEN_TYPES, *(family.names if family else ())}):
+    known = {*TOKEN_TYPES, *family.names} if family else set()
+    if isinstance(marks := inputs.get("mm_token_type_ids"), Tensor) and not (family or marks.any()):
+        known.add("mm_token_type_ids")  # which says that all is text
+    if others := sorted(inputs.keys() - known):
         return _opaque(inputs, f"treefold does not fold its {', '.join(others)}")
     if family is None or PIXELS not in inputs:
         return None

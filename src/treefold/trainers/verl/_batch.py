@@ -36,8 +36,8 @@ class Batch:
         self._unscored = self._prompt_lengths()
         temperature = torch.as_tensor(data["temperature"], dtype=torch.float32).cpu()
         self._temperature = temperature.clamp(min=_LEAST_TEMPERATURE).expand(len(self.lengths))
-        media = tu.get(data, "multi_modal_inputs", None)
-        self._media = list(map(_unwrapped, [None] * len(self.lengths) if media is None else media))
+        media = list(tu.get(data, "multi_modal_inputs", ())) or [None] * len(self.lengths)
+        self._media = list(map(_unwrapped, media))
 
     def option(self, key: str, default: Any) -> Any:
         return tu.get_non_tensor_data(self.data, key, default)
