@@ -303,7 +303,7 @@ def test_the_example_learns_and_saves(tmp_path):
 
 
 def test_lora_dropout_folds_and_a_second_pass_draws_its_masks_again(tmp_path):
-    """A subclass's loss takes a pass for its scores and one for its gradient, and TRL's only one."""
+    """A subclass's loss takes one pass for its scores, and another for its gradient."""
 
     class TwoPasses(GRPOTrainer):
         def _compute_loss(self, *args):

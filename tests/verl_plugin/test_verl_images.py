@@ -1,4 +1,4 @@
-"""veRL's actor on a small Qwen-VL, stock and folded, on two ranks of which one may have no image."""
+"""veRL's actor on a small Qwen-VL, stock and folded, on two ranks. One may have no image."""
 
 import warnings
 from types import SimpleNamespace

@@ -18,8 +18,8 @@ from treefold.models.plan import Family, example_image, place, read_rows
 from treefold.models.readouts import LogProbs
 from treefold.models.run import overriding
 
-# Digits are ordinary tokens, and letters are images. The last row is the one that is compared: it
-# forks from the second after an image, and shares another image with the first, at another position.
+# Digits are ordinary tokens, and letters are images. The last row is the one that is compared. It
+# forks from the second after an image, and has another image of the first's at another position.
 _ROWS = "90B8C7", "01A2345", "01A236B7890123456789"
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from treefold.models._model import Model
-from treefold.models._obstacle import Obstacle
 from treefold.models._undo import restoring
 from treefold.models.checks._fingerprint import Place, settings
 from treefold.models.checks._probe import CHUNK, Verdict, probe

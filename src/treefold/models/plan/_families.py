@@ -93,15 +93,15 @@ class _Llava(_Tiles):
 
 class _InternVL(_Tiles):
     def tokens(self, patches: int) -> int:
-        return int(round(patches * float(self.config.downsample_ratio) ** 2))
+        return round(patches * float(self.config.downsample_ratio) ** 2)
 
 
 class _TwoWay(Family):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.two_way = "flash" not in str(model.config._attn_implementation)  # which takes no mask
-        # Transformers 5.10, which veRL pins, lacks this. There an image's tokens see all of it, even
-        # past the window, and in all layers of Gemma 4 too.
+        # Transformers 5.10, which veRL pins, lacks this. There an image's tokens see all of it,
+        # even past the window, and in all layers of Gemma 4 too.
         kind = self.config.model_type
         home = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
         if not hasattr(home, "create_masks_for_vision_model"):
@@ -180,8 +180,8 @@ class _Qwen(Family):
         sizes, merge = grids.prod(1).tolist(), self.vision.spatial_merge_size
         if sum(sizes) != len(pixels) or (grids < 1).any() or (grids[:, 1:] % merge).any():
             raise ValueError(
-                f"image_grid_thw: must describe the {len(pixels)} patches of pixel_values, in grids "
-                f"whose sides are multiples of {merge}, but describes {sum(sizes)}"
+                f"image_grid_thw: must describe the {len(pixels)} patches of pixel_values, in "
+                f"grids whose sides are multiples of {merge}, but describes {sum(sizes)}"
             )
         return [
             Image({PIXELS: x, self.names[1]: grid[None]}, len(x) // merge**2)

@@ -141,7 +141,7 @@ def _read(output: Any, images: list[Image]) -> _Features:
 
 
 def _held(features: Tensor) -> Tensor:
-    """A leaf for the pieces below. Its gradient joins that of `features`, in their backward pass."""
+    """A leaf for the pieces below. Its gradient joins that of `features` when that arrives."""
     leaf = features.detach().requires_grad_(features.requires_grad)
     if features.requires_grad:
         features.register_hook(lambda own: own if leaf.grad is None else own + leaf.grad)
