@@ -1,5 +1,9 @@
 # The module _cuda. Each operator's folder adds its own sources and kernels to it.
-set(TREEFOLD_SM80_ARCHITECTURES "80-real;90" CACHE STRING
+set(architectures 80-real 90)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+  list(APPEND architectures 100-real 120-real)  # the two kinds of Blackwell
+endif()
+set(TREEFOLD_SM80_ARCHITECTURES "${architectures}" CACHE STRING
     "Where the mma.sync kernels run, as in CUDA_ARCHITECTURES. Newer cards compile the PTX.")
 option(TREEFOLD_CHECK_KERNELS "Fail if ptxas makes a Hopper kernel slow" ON)
 

@@ -38,7 +38,7 @@ def advantages(
 
 def _groups(rollouts: list[Rollout], sequences: list[Sequence]) -> list[list[int]]:
     """The rollouts that have a reward, by group column or else by prompt."""
-    prompts = {s.rollout: s.ids[: s.prompt_length] for s in reversed(sequences)}
+    prompts = {s.rollout: s.keys[: s.prompt_length] for s in reversed(sequences)}
     groups: dict[str | bytes, list[int]] = defaultdict(list)
     for index, rollout in enumerate(rollouts):
         if rollout.reward is not None:

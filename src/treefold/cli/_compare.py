@@ -25,7 +25,8 @@ from treefold.cli._micro_batches import MicroBatch, folded_micro_batches, unfold
 from treefold.cli._models import built_in_recipe, named_recipe
 from treefold.cli._terminal import Status
 from treefold.cli._unfolded import head_matches
-from treefold.cli._update import Scorer, score_folded, score_unfolded, update
+from treefold.cli._update import Scorer, score_folded, score_unfolded, update, without_spot_check
+from treefold.cli.rollouts._processor import count_images
 from treefold.cli.rollouts._sequences import Batch, Sequence, tokenize
 from treefold.cli.rollouts._source import Reading
 from treefold.cli.rollouts._tokenizers import Bytes, Pretrained
@@ -45,6 +46,7 @@ class Settings:
     image_tokens: int | None = None
 
 
+@without_spot_check()
 def compare(reading: Reading, settings: Settings, status: Status) -> Comparison:
     device = choose_device(settings.device)
     if device.type == "cpu":
@@ -54,27 +56,29 @@ def compare(reading: Reading, settings: Settings, status: Status) -> Comparison:
     with status.doing("Loading the tokenizer"):
         recipe = named_recipe(settings.model) if settings.model else None
         source = settings.tokenizer or (settings.model if has_weights(settings.model) else None)
-        has_text = any(rollout.has_text for rollout in reading.rollouts)
-        tokenizer = Pretrained(source) if source and has_text else Bytes()
-    batch = tokenize(reading, tokenizer, status, settings.image_tokens)
+        tokenizer = Pretrained(source) if source and reading.has_text else Bytes()
+    images = count_images(reading, source, settings.image_tokens, status, pixels=True)
+    batch = tokenize(reading, tokenizer, images, status)
     if not batch.scored_tokens():
         raise UserError(f"{reading.name} has no token to score: its completions or masks are empty")
-    if batch.images:
-        batch.notes.append("Ids stand in for the images' tokens, so no vision tower runs.")
 
     longest = max(path.end.length for path in batch.paths)
     max_tokens = settings.max_tokens or max(_MIN_BUDGET, _SEQUENCES_IN_BUDGET * longest)
     with status.doing("Loading the model"):
-        least_vocabulary = max(batch.largest_id + 1, tokenizer.size) + len(batch.images)
+        least_vocabulary = max(batch.largest_id + 1, tokenizer.size) + len(images.distinct)
         recipe = recipe or built_in_recipe(least_vocabulary, longest)
-        skeleton = recipe.build(torch.device("meta"), dtype)
+        placeholder = getattr(recipe.config, "image_token_id", None)
+        encoded = placeholder is not None and placeholder == images.placeholder
+        if images.distinct and not encoded:
+            batch.notes.append("Ids stand in for the images' tokens, so no vision tower runs.")
+        skeleton = recipe.build(torch.device("meta"), dtype, encoded)
         vocabulary = len(skeleton.get_input_embeddings().weight)
-        sequences = batch.sequences(vocabulary)
-        _check_fit(batch, sequences, skeleton.config, vocabulary)
+        _check_fit(batch, skeleton.config, vocabulary)
+        sequences = batch.sequences(vocabulary, encoded=encoded)
         unfolded_plan = unfolded_micro_batches(sequences, max_tokens)
         folded_plan = folded_micro_batches(sequences, max_tokens)
         check_memory(skeleton, max(part.tokens for part in unfolded_plan + folded_plan), device)
-        model = recipe.build(device, dtype)
+        model = recipe.build(device, dtype, encoded)
 
     values, advantages_text = advantages(batch.rollouts, sequences)
     runner = _Runner(model, sequences, values, status)
@@ -100,19 +104,21 @@ def compare(reading: Reading, settings: Settings, status: Status) -> Comparison:
     )
 
 
-def _check_fit(batch: Batch, sequences: list[Sequence], config: Any, vocabulary: int) -> None:
+def _check_fit(batch: Batch, config: Any, vocabulary: int) -> None:
     context = getattr(config.get_text_config(), "max_position_embeddings", None)
-    for sequence in sequences:
-        where = batch.rollouts[sequence.rollout].where
-        if sequence.ids.max() >= vocabulary:
+    for path in batch.paths:
+        where, length = batch.rollouts[path.rollout].where, path.end.length
+        if batch.largest_id >= vocabulary and (
+            (largest := batch.tree.read(path.end.branch, 0, length).max()) >= vocabulary
+        ):
             raise UserError(
-                f"{where}: id {sequence.ids.max()} is beyond the model's vocabulary of "
+                f"{where}: id {largest} is beyond the model's vocabulary of "
                 f"{vocabulary:,}. The ids, or --tokenizer, must be this model's."
             )
-        if context and len(sequence.ids) > context:
+        if context and length > context:
             in_bytes = "count fewer tokens with --tokenizer, " * (batch.tokenizer == Bytes.name)
             raise UserError(
-                f"{where}: {len(sequence.ids):,} tokens are more than the model's context of "
+                f"{where}: {length:,} tokens are more than the model's context of "
                 f"{context:,}. Take other rollouts with --skip and --limit, {in_bytes}"
                 "or use another model."
             )
@@ -120,8 +126,11 @@ def _check_fit(batch: Batch, sequences: list[Sequence], config: Any, vocabulary:
 
 def _try_model(model: Any, sequences: list[Sequence]) -> tuple[str, str]:
     """Runs both ways on a few tokens, which warms them up, and names their attention kernels."""
-    ids = max((sequence.ids for sequence in sequences), key=len)[:_TRIAL_TOKENS]
-    trial = [Sequence(ids, np.arange(len(ids)) > 0, 0, 1)]
+    longest = max(sequences, key=lambda sequence: len(sequence.ids))
+    ids = longest.ids[longest.ids == longest.keys][:_TRIAL_TOKENS]  # without placeholders
+    trial = [Sequence(ids, np.arange(len(ids)) > 0, 0, 1, ids)]
+    with_images = [sequence for sequence in sequences if sequence.images]
+    trial += sorted(with_images, key=lambda sequence: len(sequence.ids))[:1]
 
     def kernel_of(scorer: Scorer) -> str:
         torch.autograd.backward(scorer(model, trial).sum())  # `score` probes a new model first

@@ -12,6 +12,17 @@ def has_weights(name: str | None) -> bool:
     return name is not None and not Path(name).is_file()
 
 
+def model_class(config: Any, *, with_images: bool) -> Any:
+    """Transformers' class for a causal language model of this config, or None."""
+    import transformers
+
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if takes_images and (with_images or not is_causal):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM if is_causal else None
+
+
 @contextlib.contextmanager
 def loading(what: str, name: str) -> Iterator[Any]:
     """Yields the `transformers` module."""

@@ -31,7 +31,7 @@ def unfolded_micro_batches(sequences: list[Sequence], max_tokens: int) -> list[M
 
 def folded_micro_batches(sequences: list[Sequence], max_tokens: int) -> list[MicroBatch]:
     """As in the unfolded way, a sequence longer than the budget runs alone."""
-    ids = [sequence.ids for sequence in sequences]
+    ids = [sequence.keys for sequence in sequences]
     short = [index for index, row in enumerate(ids) if len(row) <= max_tokens]
     [plan] = treefold.split([ids[index] for index in short], max_tokens=max_tokens)
     batches = [[short[row] for row in rows] for rows in plan if rows]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from treefold.cli._hub import has_weights, loading
+from treefold.cli._hub import has_weights, loading, model_class
 
 # Either way would draw its own noise, and the two could not be compared.
 _NOISE_SETTINGS = ("dropout", "pdrop", "layerdrop", "jitter_noise")
@@ -17,9 +17,10 @@ class Recipe:
     config: Any
     pretrained: bool
 
-    def build(self, device: torch.device, dtype: torch.dtype) -> Any:
-        with loading("a model", self.name) as transformers:
-            models = transformers.AutoModelForCausalLM
+    def build(self, device: torch.device, dtype: torch.dtype, with_images: bool) -> Any:
+        with loading("a model", self.name):
+            if (models := model_class(self.config, with_images=with_images)) is None:
+                raise ValueError(f"{self.config.model_type} is not a causal language model")
             options = {"dtype": dtype, "trust_remote_code": False}
             torch.manual_seed(0)
             if self.pretrained and device.type != "meta":
@@ -34,7 +35,7 @@ class Recipe:
 def named_recipe(name: str) -> Recipe:
     with loading("a model", name) as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    for part in (config, config.get_text_config()):
+    for part in (config, config.get_text_config(), getattr(config, "vision_config", None) or config):
         part.use_cache = False
         for setting, value in list(vars(part).items()):
             if isinstance(value, float) and any(word in setting for word in _NOISE_SETTINGS):

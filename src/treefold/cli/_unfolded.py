@@ -9,10 +9,14 @@ _LOGITS_PER_CHUNK = 2**27  # half a GiB in float32
 _HEAD_TOLERANCE = 0.02  # of the largest logit; above bfloat16's rounding
 
 
-def unfolded_logprobs(model: Any, ids: torch.Tensor, scored: torch.Tensor) -> torch.Tensor:
+def unfolded_logprobs(
+    model: Any, ids: torch.Tensor, scored: torch.Tensor, images: dict[str, torch.Tensor]
+) -> torch.Tensor:
     """The scored tokens' log-probs, row after row. Rows are padded on the right."""
     # No real token sees padding that follows it, and without a mask the fastest kernel runs.
-    hidden = model.base_model(input_ids=ids, use_cache=False)[0]
+    hidden = model.base_model(input_ids=ids, use_cache=False, **images)[0]
+    if hasattr(model.base_model, "rope_deltas"):  # Qwen would add them to the next call's positions
+        model.base_model.rope_deltas = None
     states, targets = hidden[:, :-1][scored[:, 1:]], ids[scored]
 
     def chunk(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,6 @@ import itertools
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
@@ -15,6 +14,7 @@ from treefold.cli._terminal import Status, counted, facts, listed, printable, sa
 from treefold.cli.inspect._drawing import Run, draw, list_runs, outline
 from treefold.cli.inspect._forks import Fork, ForkFinder, Loss
 from treefold.cli.inspect._text import Decoder
+from treefold.cli.rollouts._processor import count_images
 from treefold.cli.rollouts._sequences import Batch, tokenize
 from treefold.cli.rollouts._source import Reading
 from treefold.cli.rollouts._tokenizers import Bytes, Pretrained
@@ -113,7 +113,8 @@ def inspect(reading: Reading, settings: Settings, status: Status) -> Inspection:
     name = settings.tokenizer or (settings.model if has_weights(settings.model) else None)
     with status.doing("Loading the tokenizer"):
         tokenizer = Pretrained(name) if name else Bytes()
-    batch = tokenize(reading, tokenizer, status, settings.image_tokens)
+    images = count_images(reading, name, settings.image_tokens, status, pixels=False)
+    batch = tokenize(reading, tokenizer, images, status)
     readable = batch.largest_id < tokenizer.size and (name or batch.tokenizer)
     decoder = Decoder(batch, tokenizer if readable else None)
     with status.doing("Looking for costly forks"):
@@ -125,7 +126,8 @@ def inspect(reading: Reading, settings: Settings, status: Status) -> Inspection:
         with status.doing("Trying a stand-in for the model"):
             from treefold.cli.inspect._stand_in import judge  # only this needs torch
 
-            verdict = judge(settings.model, sorted({path.end.length for path in batch.paths}))
+            lengths = sorted({path.end.length for path in batch.paths})
+            verdict = judge(settings.model, lengths, with_images="images" in counts)
         if verdict.folds is False:
             batch.notes.append(
                 "This model runs unfolded, so it saves nothing. The forest is what one that folds "
@@ -171,12 +173,12 @@ def _counts(batch: Batch, runs: list[Run]) -> dict[str, tuple[int, int]]:
         "tokens": (sum(lengths), sum(run.tokens for run in runs)),
         "attention_pairs": (sum(map(_pairs, lengths)), pairs),
     }
-    if batch.images:
-        # No fork or end falls inside an image, so each lies in one run.
+    if batch.images.distinct:
         ids = (batch.tree.read(run.branch, run.position, run.position + run.tokens) for run in runs)
-        images = [int(np.count_nonzero(some < 0)) // batch.image_tokens for some in ids]
+        images = [len(batch.images.among(some)) for some in ids]
         uses = sum(count * run.sequences for count, run in zip(images, runs, strict=True))
-        counts["images"] = uses, sum(images)
+        if uses:  # an image after the last scored turn is in no sequence
+            counts["images"] = uses, sum(images)
     return counts
 
 

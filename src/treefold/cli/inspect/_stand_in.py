@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 from treefold._errors import UserError, summary
-from treefold.cli._hub import loading
+from treefold.cli._hub import loading, model_class
 from treefold.models import Model, checks, find_obstacle
+from treefold.models.plan import family_of
 
 _VOCABULARY = 512
 _FEED_FORWARD = 16
@@ -40,22 +41,15 @@ class Verdict:
         )
 
 
-def judge(name: str, lengths: list[int]) -> Verdict:
-    """For text rows of these lengths."""
+def judge(name: str, lengths: list[int], *, with_images: bool) -> Verdict:
+    """For rows of these lengths."""
     try:
         with loading("a config", name) as transformers:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except UserError as error:
         return Verdict(name, cause=str(error))
     kind = config.model_type
-    classes = [
-        (
-            transformers.AutoModelForImageTextToText,
-            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-        ),
-        (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
-    ]
-    builder = next((auto for auto, known in classes if type(config) in known), None)
+    builder = model_class(config, with_images=with_images)
     if builder is None or config.is_encoder_decoder:
         return Verdict(name, kind, False, "it is not a causal language model")
     verbosity = transformers.logging.get_verbosity()
@@ -63,12 +57,15 @@ def judge(name: str, lengths: list[int]) -> Verdict:
         transformers.logging.set_verbosity_error()  # its advice would be about the stand-in
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            model = _build(builder, config)
-            if obstacle := find_obstacle(Model(model.eval())):
+            module = _build(builder, config).eval()
+            model = Model(module)
+            if obstacle := find_obstacle(model, share_dropout=True):
                 return Verdict(name, kind, False, str(obstacle))
-            if len(set(checks.rotary_kinds(Model(model), lengths))) > 1:
+            if with_images and model.is_multimodal and family_of(model) is None:
+                return Verdict(name, kind, False, "treefold does not know its layout of images")
+            if len(set(checks.rotary_kinds(model, lengths))) > 1:
                 return Verdict(name, kind, False, "its rotary scaling differs between these rows")
-            in_training = find_obstacle(Model(model.train()))
+            in_training = find_obstacle(Model(module.train()), share_dropout=True)
     except Exception as error:  # a model's code can raise anything
         return Verdict(name, kind, None, f"its stand-in fails ({summary(error)}); try `compare`")
     finally:

@@ -1,20 +1,21 @@
 """Images, as far as a file shows them: where each stands, and which are the same.
 
-An image goes into the text as a mark that holds its digest, which passes through any chat template.
-No image is opened or fetched.
+An image goes into the text as a mark, which passes through any chat template. The mark holds the
+image's source: its name, or its bytes as a data URL.
 """
 
-import hashlib
-import json
+import base64
 import re
 from typing import Any
+from urllib.parse import quote, unquote
 
 IMAGE_PARTS = ("image", "image_url", "input_image")
-MARK = re.compile("\ufdd0([0-9a-f]{32})\ufdd1")  # Unicode keeps these two for a program's own use
+MARK = re.compile("\ufdd0([!-~]*)\ufdd1")  # Unicode keeps these two for a program's own use
 
 _UNNAMED = "<image>"
 _PLACEHOLDER = re.compile(
-    r"<\|?image(?:_\d+)?\|?>|<start_of_image>|<img></img>|(?:<\|image_pad\|>)+|(?:\[IMG\])+"
+    r"<\|?image(?:_\d+)?\|?>|<start_of_image>|<img></img>|(?:\[IMG\])+"
+    r"|(?:<\|vision_start\|>)?(?:<\|image_pad\|>)+(?:<\|vision_end\|>)?"
 )
 
 
@@ -44,9 +45,14 @@ def has_placeholder(text: str) -> bool:
     return _PLACEHOLDER.search(text) is not None
 
 
+def sources_in(text: str) -> list[str]:
+    return list(map(unquote, MARK.findall(text)))
+
+
 def _mark(image: Any) -> str:
     if isinstance(image, dict):  # as the datasets library, veRL and OpenAI wrap one
         keys = ("bytes", "url", "image", "path")
         image = next((image[key] for key in keys if image.get(key)), image)
-    data = image if isinstance(image, bytes) else json.dumps(image, default=repr).encode()
-    return f"\ufdd0{hashlib.sha256(data).hexdigest()[:32]}\ufdd1"
+    if isinstance(image, bytes):
+        image = f"data:image/*;base64,{base64.b64encode(image).decode()}"
+    return f"\ufdd0{quote(str(image), safe='/:;,+=*')}\ufdd1"

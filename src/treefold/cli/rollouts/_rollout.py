@@ -48,7 +48,8 @@ class Rollout:
     group: str | None = None
     group_column: str | None = None
 
-    @property
-    def has_text(self) -> bool:
+    def texts(self) -> list[str]:
         body = self.body
-        return isinstance(body, Chat) or any(isinstance(piece.content, str) for piece in body)
+        if isinstance(body, Chat):
+            return [message["content"] for message in body.given + body.sampled]
+        return [piece.content for piece in body if isinstance(piece.content, str)]

@@ -2,6 +2,7 @@
 
 import bisect
 from dataclasses import dataclass, field
+from urllib.parse import unquote
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from treefold._inspect import Place, PrefixTree
 from treefold.cli._terminal import Status, counted, listed
 from treefold.cli.rollouts._chat import Plain, Template, UnfitTemplateError
 from treefold.cli.rollouts._images import MARK
+from treefold.cli.rollouts._processor import Image, Images
 from treefold.cli.rollouts._rollout import Chat, Piece, Rollout
 from treefold.cli.rollouts._source import Reading
 from treefold.cli.rollouts._tokenizers import Ids, Tokenizer
@@ -22,6 +24,8 @@ class Sequence:
     scored: NDArray[np.bool_]  # never the first token, which nothing predicts
     rollout: int
     prompt_length: int
+    keys: NDArray[np.int64]  # as `ids`, but different for different images
+    images: list[Image] = field(default_factory=list)  # that the model is to encode
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,10 @@ class Path:
 class Batch:
     reading: Reading
     tokenizer: str | None  # None where the file gave ids alone
-    image_tokens: int
+    images: Images
     notes: list[str]  # what the user should know about how the file became tokens
-    tree: PrefixTree = field(default_factory=PrefixTree)  # image number n has the id -1 - n
+    tree: PrefixTree = field(default_factory=PrefixTree)  # its ids are negative in images
     paths: list[Path] = field(default_factory=list)
-    images: dict[str, int] = field(default_factory=dict)  # by digest
     largest_id: int = 0
 
     @property
@@ -59,20 +62,21 @@ class Batch:
     def scored_tokens(self) -> int:
         return sum(path.scored_tokens() for path in self.paths)
 
-    def sequences(self, vocabulary: int) -> list[Sequence]:
-        """Each one whole. The vocabulary's last ids stand in for the images."""
-        if len(self.images) > vocabulary:
-            raise UserError(
-                f"the model has fewer ids than the {len(self.images):,} distinct images"
-            )
+    def sequences(self, vocabulary: int, *, encoded: bool = False) -> list[Sequence]:
+        """Each one whole. Unless images are `encoded`, the vocabulary's last ids stand for them."""
+        if not encoded and (count := len(self.images.distinct)) > vocabulary:
+            raise UserError(f"the model has fewer ids than the {count:,} distinct images")
         sequences = []
         for path in self.paths:
-            ids = self.tree.read(path.end.branch, 0, path.end.length).astype(np.int64)
-            ids[ids < 0] += vocabulary
+            tokens = self.tree.read(path.end.branch, 0, path.end.length)
+            ids = keys = np.where(tokens < 0, tokens + vocabulary, tokens).astype(np.int64)
+            if images := self.images.among(tokens) if encoded else []:
+                ids = np.where(tokens < 0, self.images.placeholder or 0, ids)
+                keys = np.where(tokens < 0, vocabulary - tokens, ids)
             stretches = np.diff([0, *path.edges, len(ids)])
             scored = np.repeat(np.arange(len(stretches)) % 2 == 1, stretches)
             scored[0] = False
-            sequences.append(Sequence(ids, scored, path.rollout, int(stretches[0])))
+            sequences.append(Sequence(ids, scored, path.rollout, int(stretches[0]), keys, images))
         return sequences
 
     def describe(self) -> list[tuple[str, str]]:
@@ -96,26 +100,24 @@ class Batch:
             "columns": {name: role for name, role in columns if role},
             "unused_columns": [name for name, role in columns if not role],
             "tokenizer": self.tokenizer,
-            "distinct_images": len(self.images),
+            "distinct_images": len(self.images.distinct),
             "notes": self.notes,
         }
 
 
-def tokenize(
-    reading: Reading, tokenizer: Tokenizer, status: Status, image_tokens: int | None = None
-) -> Batch:
+def tokenize(reading: Reading, tokenizer: Tokenizer, images: Images, status: Status) -> Batch:
     """All chats get the same format, or they would share nothing."""
-    rollouts, size = reading.rollouts, image_tokens or 1
+    rollouts = reading.rollouts
     has_chats = any(isinstance(rollout.body, Chat) for rollout in rollouts)
     batch, cause = None, "There is no chat template"
     if has_chats and tokenizer.chat_tokenizer is not None:
-        builder = _Builder(reading, tokenizer, size)
+        builder = _Builder(reading, tokenizer, images)
         try:
             batch = builder.build(Template(tokenizer.chat_tokenizer), status)
         except UnfitTemplateError as error:
             cause = f"The chat template {error} ({builder.rollout.where})"
     if batch is None:
-        batch = _Builder(reading, tokenizer, size).build(Plain(), status)
+        batch = _Builder(reading, tokenizer, images).build(Plain(), status)
         if has_chats:
             batch.notes.append(f"{cause}, so chats are written in treefold's plain format.")
     if len(batch.paths) > len(rollouts):
@@ -123,19 +125,15 @@ def tokenize(
             "The chat template rewrites earlier turns, so scoring each turn in its own context "
             f"takes {counted(len(batch.paths), 'sequence')}."
         )
-    if batch.images:
-        batch.notes.append(
-            f"{counted(len(batch.images), 'distinct image')}, told apart by name or bytes. Each "
-            f"counts as {counted(size, 'token')}"
-            f"{'' if image_tokens else '; give the true number with --image-tokens'}."
-        )
+    if images.note:
+        batch.notes.append(images.note)
     return batch
 
 
 class _Builder:
-    def __init__(self, reading: Reading, tokenizer: Tokenizer, image_tokens: int) -> None:
-        name = tokenizer.name if any(rollout.has_text for rollout in reading.rollouts) else None
-        self._batch = Batch(reading, name, image_tokens, list(reading.notes))
+    def __init__(self, reading: Reading, tokenizer: Tokenizer, images: Images) -> None:
+        name = tokenizer.name if reading.has_text else None
+        self._batch = Batch(reading, name, images, list(reading.notes))
         self._tokenizer = tokenizer
         # The pieces of the last sequence and their ends, since the next often starts with them.
         self._last: list[tuple[Piece, bool, Place]] = []
@@ -174,9 +172,8 @@ class _Builder:
         for number, part in enumerate(parts):
             if not isinstance(part, str):
                 ids = np.array(part, np.int32)
-            elif number % 2:
-                image = batch.images.setdefault(part, len(batch.images))
-                ids = np.full(batch.image_tokens, -1 - image, np.int32)
+            elif number % 2 and (image := batch.images.by_source.get(unquote(part))):
+                ids = image.ids
             else:
                 ids = self._encode(part, first=first and not number, special=special and not number)
             batch.largest_id = int(ids.max(initial=batch.largest_id))

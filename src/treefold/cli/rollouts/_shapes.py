@@ -16,7 +16,7 @@ from treefold.cli.rollouts._row import Row
 # The names that are tried, in order, when no option gives one.
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPT_IDS = ("prompt_ids", "prompt_token_ids", "prompt_input_ids")
-_PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input", *_PROMPT_IDS)
+_PROMPTS = ("prompt", "instruction", "input", "question", "problem", "query", *_PROMPT_IDS)
 _COMPLETION_IDS = ("completion_ids", "response_ids", "output_ids")
 _COMPLETIONS = ("completion", "completions", "output", "outputs", "response", "responses")
 _CHOSEN = ("chosen", "chosen_ids", "chosen_input_ids")
@@ -260,7 +260,7 @@ def _with_context(row: Row, messages: list[Message]) -> list[Message]:
         return []
     first_user = next((n for n, message in enumerate(messages) if message["role"] == "user"), 0)
     texts = _with_images(row, [message["content"] for message in messages], first_user)
-    return [{**message, "content": text} for message, text in zip(messages, texts, strict=True)]
+    return [{**m, "content": sys.intern(text)} for m, text in zip(messages, texts, strict=True)]
 
 
 def _chats(row: Row, given: list[Message], completions: list[_Completion]) -> list[Body]:

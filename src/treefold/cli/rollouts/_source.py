@@ -1,6 +1,7 @@
 """The rollouts of a file or a folder, and an account of the columns that they came from."""
 
 import math
+import os
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -26,9 +27,14 @@ _ONE_BATCH = (
 @dataclass
 class Reading:
     name: str
+    folder: Path  # from which the paths of its images start
     rollouts: list[Rollout] = field(default_factory=list)
     columns: dict[str, str | None] = field(default_factory=dict)  # what each was read as, if at all
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set
+
+    @property
+    def has_text(self) -> bool:
+        return any(rollout.texts() for rollout in self.rollouts)
 
     def account_for(self, row: Row) -> None:
         for column in row.filled:
@@ -49,7 +55,8 @@ class Source:
         named = self.columns
         if sum(map(bool, (named.prompt, named.messages, named.ids))) > 1:
             raise UserError("name only one of the columns of prompts, of messages and of ids")
-        reading = Reading(self.path.absolute().name if self.path else "built-in batch")
+        path = (self.path or Path("built-in batch")).absolute()
+        reading = Reading(path.name, path if os.path.isdir(path) else path.parent)
         skip, limit = self.skip, self.limit
         for number, (where, values) in enumerate(self._rows(reading), 1):
             try:
