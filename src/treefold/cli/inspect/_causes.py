@@ -105,7 +105,9 @@ def cause_of(scene: Scene) -> Cause | None:
     if not scene.readable:
         if is_cut(scene):
             return Cause.truncated
-        is_split = 0 < short.tokens < long.tokens <= 3  # a word in one token, and in two
+        if short.tokens > scene.many_tokens:  # it may be a sample that no mask marks
+            return None
+        is_split = 0 < short.tokens < long.tokens <= 4  # a word in one token, and in several
         return Cause.retokenized if is_split or short.sampled != long.sampled else Cause.other
     if _plain(scene.around(short)) == _plain(scene.around(long)):
         return Cause.spelling

@@ -19,8 +19,9 @@ _BYTES_PER_TOKEN = 4
 _CERTAIN = (Cause.retokenized, Cause.stripped_reasoning, Cause.timestamp)
 _DOUBT = 4  # for any other cause, sides must go on alike for this many times as long
 _VAGUE = (Cause.identifier, Cause.other)  # which any other cause brings with it now and then
-_VAGUE_SHARE = 0.1  # of the largest loss; below it they are left out
-_SLIGHT = 0.002  # as they are below this share of the forest
+# A cause is left out if its loss is both minor and slight; a vague one, if it is either.
+_MINOR = 0.1  # of the largest loss
+_SLIGHT = 0.002  # of the forest
 _CONTEXT = 48  # characters on each side of a gap
 _SHOWN = 200  # characters of a gap
 _PLACES = {
@@ -106,8 +107,11 @@ class ForkFinder:
             near = gap.begin // self._least + step
             return cause, near, self._holder(gap.branch, (near - 1) * self._least)
 
-        for cause, parting in self._settled(list(self._findings())):
-            keys = (key(cause, parting.other, step) for step in (0, -1, 1))
+        # Where rows part for a clear cause, a vague finding is one more case of it.
+        findings = sorted(self._settled(list(self._findings())), key=lambda x: x[0] in _VAGUE)
+        for cause, parting in findings:
+            causes = [c for c in forks if c == cause or (cause in _VAGUE and c not in _VAGUE)]
+            keys = (key(c, parting.other, step) for c in causes for step in (0, -1, 1))
             fork = next((known[nearby] for nearby in keys if nearby in known), None)
             if fork is None:
                 forks[cause].append(fork := [])
@@ -128,11 +132,11 @@ class ForkFinder:
         for finding in findings:
             lost[finding.cause] += self._lost(finding.parting)
         tokens = sum(end - begin for _, begin, end in self._branches)
-        least = max(_VAGUE_SHARE * max(lost.values(), default=0), _SLIGHT * tokens)
+        bounds = _MINOR * max(lost.values(), default=0), _SLIGHT * tokens
         for cause, parting, could_be_cut in findings:
             if could_be_cut and lost[Cause.truncated] > lost[cause]:
                 yield Cause.truncated, parting
-            elif cause not in _VAGUE or lost[cause] >= least:
+            elif lost[cause] >= (max(bounds) if cause in _VAGUE else min(bounds)):
                 yield cause, parting
 
     def _findings(self) -> Iterator[_Finding]:
