@@ -4,10 +4,12 @@ import itertools
 
 import pytest
 
-from treefold.cli._rollouts import Source
-from treefold.cli._sequences import tokenize
 from treefold.cli._terminal import working
-from treefold.cli._tokenizers import Bytes, Pretrained
+from treefold.cli.rollouts._chat import Template
+from treefold.cli.rollouts._processor import Images
+from treefold.cli.rollouts._sequences import tokenize
+from treefold.cli.rollouts._source import Source
+from treefold.cli.rollouts._tokenizers import Bytes, Pretrained
 
 CONTENT = "{{ m.content }}"
 CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}({{ c.function.arguments.x }}){% endfor %}"
@@ -34,9 +36,9 @@ def template(body, opening=""):
 def marked(path, tokenizer):
     """Each sequence as text, with the scored stretches in guillemets, and the notes."""
     with working() as status:
-        batch = tokenize(Source(path).read(rewards=False), tokenizer, status)
+        batch = tokenize(Source(path).read(rewards=False), tokenizer, Images(), status)
     texts = []
-    for sequence in batch.sequences:
+    for sequence in batch.sequences(tokenizer.size):
         text, tokens = "", zip(sequence.ids.tolist(), sequence.scored, strict=True)
         for scored, stretch in itertools.groupby(tokens, key=lambda token: token[1]):
             # After a line break, so that the decoder hides no leading space.
@@ -105,3 +107,37 @@ def test_nothing_comes_between_a_prompt_and_its_completion(jsonl, tokenizer_fold
     path = jsonl({"prompt": "1+1=", "completions": ["2", " 2"]})
     texts, _ = marked(path, Pretrained(str(tokenizer_folder())))
     assert texts == ["<s> 1+1=«2»", "<s> 1+1=« 2»"]
+
+
+def test_a_written_prompt_gets_no_second_begin_of_text(jsonl, tokenizer_folder):
+    path = jsonl({"prompt": "<s>1+1=", "completion": "2"})
+    assert marked(path, Pretrained(str(tokenizer_folder())))[0] == ["<s>1+1=«2»"]
+
+
+def long_chat(turns):
+    roles = ("user", "assistant")
+    return [{"role": role, "content": f"{role[0]}{n}"} for n in range(turns) for role in roles]
+
+
+@pytest.mark.parametrize("number", ["", "{{ loop.index }}"])
+def test_a_long_chat_is_written_whole(jsonl, tokenizer_folder, number):
+    chat = long_chat(14)
+    tokenizer = Pretrained(str(tokenizer_folder(template(number + CONTENT))))
+    [text], _ = marked(jsonl({"messages": chat}), tokenizer)
+    whole = tokenizer.chat_tokenizer.apply_chat_template(chat, tokenize=False)
+    assert text.replace("«", "").replace("»", "") + "\n" == whole
+    assert text.count("assistant:«") == text.count("<end>»") == 14
+
+
+def test_rendering_grows_as_the_chat_does(jsonl, tokenizer_folder, monkeypatch):
+    def render(self, messages, *arguments, **options):
+        rendered[-1] += len(messages)
+        return own(self, messages, *arguments, **options)
+
+    own, rendered = Template._render, []
+    monkeypatch.setattr(Template, "_render", render)
+    tokenizer = Pretrained(str(tokenizer_folder(template(CONTENT))))
+    for turns in (20, 200):
+        rendered.append(0)
+        marked(jsonl({"messages": long_chat(turns)}), tokenizer)
+    assert rendered[1] < 12 * rendered[0]

@@ -1,4 +1,5 @@
 import json
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,10 +11,11 @@ import transformers
 import treefold
 from treefold.cli._advantages import advantages
 from treefold.cli._meter import metered
-from treefold.cli._rollouts import Source
-from treefold.cli._sequences import tokenize
 from treefold.cli._terminal import working
-from treefold.cli._tokenizers import Bytes
+from treefold.cli.rollouts._processor import Images
+from treefold.cli.rollouts._sequences import tokenize
+from treefold.cli.rollouts._source import Source
+from treefold.cli.rollouts._tokenizers import Bytes
 
 ROW = {"prompt": "What is six times seven? ", "completions": ["42", "It is 48.", "It is 42."]}
 SMALL = {
@@ -73,6 +75,7 @@ def test_the_text_names_what_ran(cli, jsonl):
     assert "Advantages random, as there are no rewards" in words
     assert "Tokens 95 38 2.50x" in words
     assert "Folded treefold's CPU kernel; 1 micro-batch" in words
+    assert "TREEFOLD_SPOT_CHECK" not in os.environ
 
 
 @pytest.mark.parametrize(
@@ -160,8 +163,8 @@ def test_peak_memory_on_the_cpu_is_of_that_update_alone():
 def test_advantages_are_normalised_in_each_group(jsonl):
     def of(*rows):
         with working() as status:
-            rollouts = Source(jsonl(*rows)).read(rewards=True)
-            return advantages(tokenize(rollouts, Bytes(), status))[0]
+            batch = tokenize(Source(jsonl(*rows)).read(rewards=True), Bytes(), Images(), status)
+            return advantages(batch.rollouts, batch.sequences(256))[0]
 
     rewards = [("a", 1), ("b", 5), ("a", 2), ("b", 5), ("a", 3), ("a", None), ("c", 9)]
     expected = [-1, 0, 0, 0, 1, 0, 0]

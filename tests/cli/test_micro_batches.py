@@ -3,13 +3,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treefold.cli._micro_batches import folded_micro_batches, unfolded_micro_batches
-from treefold.cli._sequences import Sequence
+from treefold.cli.rollouts._sequences import Sequence
 
 ROWS = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=8), min_size=1)
 
 
 def sequences(rows):
-    return [Sequence(np.array(row), np.ones(len(row), bool), 0, 0) for row in rows]
+    return [Sequence(np.array(row), np.ones(len(row), bool), 0, 0, np.array(row)) for row in rows]
 
 
 @given(ROWS, st.integers(1, 40))

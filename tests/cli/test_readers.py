@@ -1,3 +1,4 @@
+import gzip
 import json
 import sys
 
@@ -6,7 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from treefold._errors import UserError
-from treefold.cli._rollouts import Chat, Columns, Piece, Source
+from treefold.cli.rollouts._rollout import Chat, Piece
+from treefold.cli.rollouts._shapes import Columns
+from treefold.cli.rollouts._source import Source
 
 ROWS = [
     {"prompt": "Où?\u2028", "completion": "ici", "reward": 1},
@@ -19,9 +22,8 @@ OTHER = {"role": "assistant", "content": "b"}
 
 
 def read(path, **options):
-    return [
-        (rollout.body, rollout.reward) for rollout in Source(path, **options).read(rewards=True)
-    ]
+    rollouts = Source(path, **options).read(rewards=True).rollouts
+    return [(rollout.body, rollout.reward) for rollout in rollouts]
 
 
 def pair(prompt, completion):
@@ -43,11 +45,12 @@ EXPECTED = [(pair("Où?\u2028", "ici"), 1.0), (pair("Où?\u2028", "là"), 0.5)]
         ("\n" + LINES.replace("\n", " \n \n")).encode(),
         LINES.rstrip().encode(),
         b"".join(line.encode("utf-8-sig") + b"\n" for line in LINES.split("\n")[:2]),
+        gzip.compress(LINES.encode()),
         json.dumps(ROWS).encode(),
         json.dumps(ROWS, indent=2).encode("utf-16"),
         "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_every_way_of_saving_reads_alike(tmp_path, content):
     path = tmp_path / "rollouts.json"
@@ -67,19 +70,62 @@ def test_every_way_of_saving_reads_alike(tmp_path, content):
         ),
         (
             {"prompt": [USER], "completion": [ANSWER, OTHER]},
-            [(Chat([USER, ANSWER, OTHER], None, 1), None)],
+            [(Chat([USER], [ANSWER, OTHER]), None)],
         ),
         *(
             (
                 {"prompt": [USER], "completions": completions},
-                [(Chat([USER, ANSWER], None, 1), None), (Chat([USER, OTHER], None, 1), None)],
+                [(Chat([USER], [ANSWER]), None), (Chat([USER], [OTHER]), None)],
             )
             for completions in (["a", "b"], [[ANSWER], [OTHER]], [ANSWER, OTHER])
         ),
-        ({"messages": json.dumps([USER, ANSWER])}, [(Chat([USER, ANSWER], None), None)]),
+        ({"messages": json.dumps([USER, ANSWER])}, [(Chat([], [USER, ANSWER]), None)]),
         (
             {"messages": [{"role": "user", "content": [{"type": "text", "text": "q"}]}, ANSWER]},
-            [(Chat([USER, ANSWER], None), None)],
+            [(Chat([], [USER, ANSWER]), None)],
+        ),
+        ({"instruction": "Do", "input": "q", "output": "a"}, [(pair("Do\n\nq", "a"), None)]),
+        ({"instruction": "Do", "input": "", "output": "a"}, [(pair("Do", "a"), None)]),
+        ({"input": "q", "question": "bare", "output": "a"}, [(pair("q", "a"), None)]),
+        ({"system": "Be", "prompt": "q", "response": "a"}, [(pair("Be\n\nq", "a"), None)]),
+        (
+            {"system": "Be", "messages": [USER, ANSWER]},
+            [(Chat([], [{"role": "system", "content": "Be"}, USER, ANSWER]), None)],
+        ),
+        (
+            {"instruction": "q", "history": [["q", "a"]], "output": "b"},
+            [(Chat([USER, ANSWER, USER], [OTHER]), None)],
+        ),
+        (
+            {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
+            [(Chat([], [USER, ANSWER]), None)],
+        ),
+        (
+            {"messages": [USER, ANSWER, USER], "completions": ["a", "b"]},
+            [(Chat([USER, ANSWER, USER], [turn]), None) for turn in (ANSWER, OTHER)],
+        ),
+        (
+            {"prompt": "q", "completions": [42, 4.5]},
+            [(pair("q", "42"), None), (pair("q", "4.5"), None)],
+        ),
+        (
+            {"prompt": "q", "chosen": "a", "rejected": "b"},
+            [(pair("q", "a"), 1), (pair("q", "b"), 0)],
+        ),
+        ({"chosen": "q ab", "rejected": "q ac"}, [(pair("q", " ab"), 1), (pair("q", " ac"), 0)]),
+        *(
+            (
+                {**prompt, "chosen": [USER, ANSWER], "rejected": [USER, OTHER]},
+                [(Chat([USER], [ANSWER]), 1), (Chat([USER], [OTHER]), 0)],
+            )
+            for prompt in ({}, {"prompt": "q"})
+        ),
+        (
+            {
+                **{"prompt_ids": [0, 5], "prompt_mask": [0, 1]},
+                **{"completion_ids": [7, 8, 9, 0], "completion_mask": [1, 0, 1, 0]},
+            },
+            [([*pair([5], [7]), *pair([8], [9])], None)],
         ),
         ({"input_ids": [4, 5]}, [([Piece([4, 5], True)], None)]),
         ({"input_ids": [4, 5], "labels": [-100, 5]}, [(pair([4], [5]), None)]),
@@ -99,13 +145,57 @@ def test_tool_calls_take_one_form(jsonl, arguments):
     message = {"role": "assistant", "content": None, "tool_calls": [call]}
     [(chat, _)] = read(jsonl({"messages": [USER, message], "tools": '[{"name": "f"}]'}))
     assert chat.tools == [{"name": "f"}]
-    assert chat.messages[1] == {
+    assert chat.sampled[1] == {
         "role": "assistant",
         "content": "",
         "tool_calls": [
             {"id": "7", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
         ],
     }
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_csv(tmp_path, delimiter, pack):
+    text = 'Prompt|completion|reward\r\n"a, ""b""\nc"|[1]|1\r\n||\r\nq|007|\r\n'
+    path = tmp_path / "rollouts.csv"
+    path.write_bytes(pack(text.replace("|", delimiter).encode("utf-8-sig")))
+    assert read(path) == [(pair('a, "b"\nc', "[1]"), 1), (pair("q", "007"), None)]
+
+
+def test_a_folder_is_read_in_the_order_of_its_steps(cli, tmp_path):
+    for step in (10, 2):
+        (tmp_path / f"{step}.jsonl").write_text(json.dumps({"input": "q", "output": str(step)}))
+    (tmp_path / "notes.txt").write_text("no rollouts")
+    assert read(tmp_path) == [(pair("q", "2"), None), (pair("q", "10"), None)]
+    assert "notes.txt" in cli("inspect", tmp_path, "--json").json()["notes"][0]
+
+
+def test_every_column_is_accounted_for(cli, jsonl):
+    path = jsonl({"system": "Be", "prompt": "q", "response": "a", "preamble": "Hello"})
+    found = cli("inspect", path, "--json").json()
+    assert list(found["columns"]) == ["system", "prompt", "response"]
+    assert found["unused_columns"] == ["preamble"]
+    found = cli("inspect", path, "--ignore-column", "system", "--json").json()
+    assert (found["unused_columns"], found["tokens"]["folded"]) == (["system", "preamble"], 2)
+
+
+@pytest.mark.parametrize(
+    "row", [{"input_ids": [1]}, {"prompt_ids": [1], "completion_ids": [2]}, ROWS[0]]
+)
+def test_a_named_mask_must_exist(jsonl, row):
+    with pytest.raises(UserError, match="no column 'mine'"):
+        read(jsonl(row), columns=Columns(mask="mine"))
+
+
+def test_a_parquet_column_is_at_fault_only_if_it_is_needed(tmp_path):
+    path, texts = tmp_path / "rollouts.parquet", [pa.array([x]) for x in "qab"]
+    far_future = pa.array([2**60], pa.timestamp("ms"))
+    pq.write_table(pa.table([*texts[:2], far_future], ["prompt", "completion", "time"]), path)
+    assert read(path) == [(pair("q", "a"), None)]
+    pq.write_table(pa.table(texts, ["prompt", "completion", "completion"]), path)
+    with pytest.raises(UserError, match="several columns called 'completion'"):
+        read(path)
 
 
 def test_options_name_columns(jsonl):
@@ -117,7 +207,7 @@ def test_options_name_columns(jsonl):
 
 def test_a_group_may_be_spelled_in_several_ways(jsonl):
     path = jsonl(*({"input_ids": [1], "group": name} for name in (1, 1.0, "1")))
-    assert [rollout.group for rollout in Source(path).read(rewards=True)] == ["1"] * 3
+    assert [rollout.group for rollout in Source(path).read(rewards=True).rollouts] == ["1"] * 3
 
 
 def test_part_of_a_file_reads_no_further(tmp_path):
@@ -131,7 +221,8 @@ def test_parquet_with_a_fixed_schema_reads_as_json_does(tmp_path, jsonl):
         call = {"function": {"name": "f", "arguments": arguments}}
         return {"messages": [USER, {"role": "assistant", "tool_calls": [call]}], "score": 1.0}
 
-    rows = [row({"x": 1}), row({"y": "z"})]
+    silent = {"messages": [USER, {"role": "assistant", "content": None}], "score": 0.0}
+    rows = [row({"x": 1}), row({"y": "z"}), silent]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rollouts.parquet")
     assert read(tmp_path / "rollouts.parquet") == read(jsonl(*rows))
 
@@ -140,7 +231,7 @@ def test_trl_log_with_messages_as_json_values(tmp_path):
     completions = pa.ListArray.from_arrays([0, 1], pa.array([json.dumps(ANSWER)], pa.json_()))
     table = pa.table({"prompt": [[USER]], "completion": completions, "advantage": [0.7]})
     pq.write_table(table, tmp_path / "completions_00001.parquet")
-    assert read(tmp_path / "completions_00001.parquet") == [(Chat([USER, ANSWER], None, 1), 0.7)]
+    assert read(tmp_path / "completions_00001.parquet") == [(Chat([USER], [ANSWER]), 0.7)]
 
 
 def test_parquet_without_pyarrow(tmp_path, monkeypatch):
@@ -182,9 +273,9 @@ def test_broken_files(tmp_path, content, message):
         ({"prompt": "q", "completion": "a", "reward": "good"}, "not a reward"),
         ({"prompt": "q", "completion": "a", "reward": float("inf")}, "not a reward"),
         ({"messages": [USER]}, "no message with the role 'assistant'"),
-        ({"messages": [{"from": "human"}]}, "message 1 of 'messages' must be"),
+        ({"messages": [{"who": "human"}]}, "message 1 of 'messages' must be"),
         ({"messages": [{"role": "user", "text": "q"}]}, "neither 'content'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "only text"),
+        ({"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "only text and images"),
         *(({"input_ids": [1, bad]}, "not a token id") for bad in (-1, 1.5, 2**40, "2", True, None)),
         ({"input_ids": [1, 2], "loss_mask": [1]}, "1 entries for 2 ids"),
         ({"input_ids": [1, 2], "attention_mask": [1, 2]}, "only 0 and 1"),

@@ -35,7 +35,11 @@ class Recipe:
 def named_recipe(name: str) -> Recipe:
     with loading("a model", name) as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    for part in (config, config.get_text_config(), getattr(config, "vision_config", None) or config):
+    for part in (
+        config,
+        config.get_text_config(),
+        getattr(config, "vision_config", None) or config,
+    ):
         part.use_cache = False
         for setting, value in list(vars(part).items()):
             if isinstance(value, float) and any(word in setting for word in _NOISE_SETTINGS):

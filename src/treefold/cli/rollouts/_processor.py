@@ -95,7 +95,9 @@ def _processed(
                 if not is_placeholder.any():
                     raise ValueError("the processor gives it no placeholder")
                 ids[is_placeholder] = -1 - len(by_pixels)
-                by_pixels[key] = Image(ids, int(is_placeholder.sum()), dict(inputs) if pixels else {})
+                by_pixels[key] = Image(
+                    ids, int(is_placeholder.sum()), dict(inputs) if pixels else {}
+                )
         except Exception as error:  # each file format and each processor has its own types
             raise UserError(f"cannot read the image {source[:80]!r}: {summary(error)}") from error
         images.by_source[source] = by_pixels[key]
