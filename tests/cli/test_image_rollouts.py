@@ -18,6 +18,7 @@ def row(*images, answer="red"):
 def model(tmp_path):
     """A vision model's folder, beside three files of which two have the same pixels."""
     example = runpy.run_path(str(EXAMPLE))
+    example["WORDS"].append("text")  # or the tokenizer is taken for an empty one
     for part in ("build_model", "build_processor"):
         example[part]().save_pretrained(tmp_path / "model")
     for name, colour in (("a.png", "red"), ("a.bmp", "red"), ("b.png", "blue")):

@@ -252,9 +252,12 @@ def test_parquet_without_pyarrow(tmp_path, monkeypatch):
         (b"[" * 100_000, "line 1: not valid JSON"),
         (b"[3]", "item 1: a row must be an object"),
         (LINES.encode() + b"[3]", "line 3, item 1: a row must be an object"),
+        (b"prompt_ids,completion_ids\n[1 2],[3]", "'prompt_ids' must be a list of token ids"),
+        (b"prompt,completion\n[{'role': 'user'} {'role': 'user'}],a", "messages are not valid"),
+        (gzip.compress(LINES.encode(), mtime=0)[:-9], "ended before"),
         (b"PAR1 cut short", "not a readable Parquet file"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_broken_files(tmp_path, content, message):
     path = tmp_path / "broken.jsonl"

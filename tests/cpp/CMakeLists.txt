@@ -11,6 +11,7 @@ add_executable(treefold_tests
   delta_plan_test.cpp
   forest_test.cpp
   forward_plan_test.cpp
+  inspect_test.cpp
   mask_test.cpp
   oracle.cpp
   pack_test.cpp
@@ -21,7 +22,7 @@ add_executable(treefold_tests
 )
 target_link_libraries(treefold_tests PRIVATE
   treefold_attention_cpu treefold_delta_rule_cpu treefold_forest treefold_head_cpu
-  GTest::gtest_main)
+  treefold_inspect GTest::gtest_main)
 
 include(GoogleTest)
 gtest_discover_tests(treefold_tests DISCOVERY_TIMEOUT 60)

@@ -19,8 +19,9 @@ from treefold.models import Model, checks, find_obstacle
 from treefold.models.plan import family_of
 
 _VOCABULARY = 512
-_FEED_FORWARD = 16
-_FEED_FORWARD_SETTING = re.compile(r"intermediate_size|ffn_(dim|hidden_size)$")
+_SMALL = 16
+# Widths of feed-forward layers; and Mamba-2's chunks, for which its own code takes gigabytes.
+_SMALL_SETTING = re.compile(r"intermediate_size|ffn_(dim|hidden_size)$|^(mamba_)?chunk_size$")
 _MOST_WEIGHTS = 1_500_000_000  # 6 GB
 
 
@@ -83,8 +84,8 @@ def _build(builder: Any, config: Any) -> Any:
                 setattr(part, setting, min(value, _VOCABULARY))
             elif setting == "pad_token_id":  # which the embedding checks
                 setattr(part, setting, min(value, _VOCABULARY - 1))
-            elif _FEED_FORWARD_SETTING.search(setting):
-                setattr(part, setting, min(value, _FEED_FORWARD))
+            elif _SMALL_SETTING.search(setting):
+                setattr(part, setting, min(value, _SMALL))
     with torch.device("meta"):
         model = builder.from_config(config, dtype=torch.float32, trust_remote_code=False)
     for name, layers in list(model.named_modules()):

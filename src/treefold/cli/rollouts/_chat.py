@@ -133,7 +133,7 @@ class Template:
         return re.split(f"(?={re.escape(self._turn_end)})", text) if self._turn_end else [text]
 
     def _turn_ending(self) -> tuple[str, str]:
-        """The token that ends a turn; and what follows it, often a line break, that none samples."""
+        """The token that ends a turn, and what follows it unsampled, often a line break."""
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}]
         ending = self._render(chat, None, prompt=False).rpartition(_PROBE)[2]
         added = self._tokenizer.get_added_vocab()

@@ -23,6 +23,7 @@ _Lines = Iterator[tuple[int, str]]
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")  # files joined by `cat` keep their byte-order marks
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet)(\.gz)?$", re.IGNORECASE)
 _LIST_COLUMN = re.compile(r"(s|mask|history|conversation)$", re.IGNORECASE)
+_CHAT = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)
 
 
 class Record(dict[str, Any]):
@@ -145,7 +146,8 @@ def _csv_rows(lines: _Lines, path: Path) -> Iterator[Located]:
     first, header = next(lines)
     csv.field_size_limit(2**31 - 1)  # by default, less than a long prompt
     texts = itertools.chain([header], (line for _, line in lines))
-    reader = csv.reader(texts, delimiter=max(",;\t|", key=header.count), strict=True)
+    delimiter = max(",;\t|", key=header.count)
+    reader = csv.reader(texts, delimiter=delimiter, strict=True)
     names: list[str] = []
     where = f"{path}, line {first}"
     try:
@@ -157,7 +159,7 @@ def _csv_rows(lines: _Lines, path: Path) -> Iterator[Located]:
                 if any(filled[len(names) :]):
                     raise csv.Error(
                         f"{len(cells)} cells under {len(names)} headings; the first line must "
-                        f"name the columns, and text with a {reader.dialect.delimiter!r} needs quotes"
+                        f"name the columns, and text with a {delimiter!r} needs quotes"
                     )
                 pairs = zip(names, cells, strict=False)
                 yield where, _record([(name, _cell(name, text)) for name, text in pairs])
@@ -171,11 +173,12 @@ def _cell(column: str, text: str) -> Any:
     holds_lists = _LIST_COLUMN.search(column)
     if holds_lists and not text.strip():
         return None
-    if re.match(r"\s*\[" if holds_lists else r"(?s)\s*\[\s*\{.*?[\"'](role|from)[\"']\s*:", text):
+    is_chat = _CHAT.match(text)
+    if is_chat or (holds_lists and text.lstrip().startswith("[")):
         for parse in (json.loads, ast.literal_eval):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
                 return parse(text.strip())
-    return text
+    return Unreadable("its messages are not valid JSON") if is_chat else text
 
 
 def _parquet_rows(file: Any, path: Path) -> Iterator[Located]:

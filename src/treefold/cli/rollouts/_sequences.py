@@ -1,4 +1,4 @@
-"""Rollouts as sequences of token ids, which are kept as a forest so that each prefix is stored once."""
+"""Rollouts as sequences of token ids, kept as a forest so that each prefix is stored once."""
 
 import bisect
 from dataclasses import dataclass, field

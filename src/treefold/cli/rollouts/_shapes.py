@@ -184,6 +184,8 @@ def _after_prompt(
 
 
 def _text_or_ids(value: Any, column: str) -> Any:
+    if isinstance(value, str) and column.lower().endswith("_ids"):
+        raise ValueError(f"{column!r} must be a list of token ids, not {reprlib.repr(value)}")
     if isinstance(value, str) or (
         isinstance(value, list) and not any(isinstance(item, str) for item in value)
     ):
