@@ -18,7 +18,7 @@ def row(*images, answer="red"):
 def model(tmp_path):
     """A vision model's folder, beside three files of which two have the same pixels."""
     example = runpy.run_path(str(EXAMPLE))
-    example["WORDS"].append("text")  # or the tokenizer is taken for an empty one
+    example["WORDS"][:0] = ["text", *map(str, range(1000))]  # so the placeholder's id is large
     for part in ("build_model", "build_processor"):
         example[part]().save_pretrained(tmp_path / "model")
     for name, colour in (("a.png", "red"), ("a.bmp", "red"), ("b.png", "blue")):
@@ -81,3 +81,12 @@ def test_images_stored_in_parquet(cli, model, tmp_path):
 def test_an_image_that_cannot_be_opened_is_named(cli, jsonl, model):
     result = cli("inspect", jsonl(row("a.png"), row("gone.png")), "--tokenizer", model, "--json")
     assert "cannot read the image 'gone.png': no such file" in result.json()["notes"][0]
+
+
+def test_a_tower_whose_images_do_not_fold(cli, jsonl, model):
+    config = model / "config.json"
+    config.write_text(config.read_text().replace("clip_vision_model", "dinov2"))
+    with_images = cli("inspect", jsonl(row("a.png"), row("a.png")), "--model", model, "--json")
+    assert "does not fold its pixel_values" in with_images.json()["model"]["cause"]
+    assert with_images.json()["tokens"]["saving"] == 1
+    assert cli("inspect", jsonl(row()), "--model", model, "--json").json()["model"]["folds"]

@@ -13,6 +13,8 @@ from typer.main import get_command
 import treefold
 from treefold.cli._app import app
 
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
+
 
 @pytest.mark.parametrize("seed", range(10))
 def test_savings_count_the_distinct_prefixes(cli, jsonl, seed):
@@ -109,10 +111,15 @@ def test_a_prompt_is_held_once_for_all_its_completions(cli, jsonl, prompt):
 @pytest.mark.parametrize(
     ("config", "folds", "saving"),
     [
-        ({"model_type": "llama"}, True, 1.5),
+        ({"model_type": "llama"}, True, 8 / 6),
         ({"model_type": "bloom", "n_head": 4, "n_layer": 40}, False, 1),
+        (
+            {"model_type": "llama", "max_position_embeddings": 3, "rope_parameters": DYNAMIC},
+            False,
+            1,
+        ),
         ({"model_type": "t5"}, False, 1),
-        ({"model_type": "no such type"}, None, 1.5),
+        ({"model_type": "no such type"}, None, 8 / 6),
     ],
 )
 def test_whether_a_model_folds_is_told_from_its_config(cli, jsonl, tmp_path, config, folds, saving):
@@ -120,7 +127,7 @@ def test_whether_a_model_folds_is_told_from_its_config(cli, jsonl, tmp_path, con
     (tmp_path / "model.json").write_text(
         json.dumps(config | {"hidden_size": 64, "vocab_size": 10**8})
     )
-    path = jsonl({"prompt": "qq", "completions": ["a", "b"]})
+    path = jsonl({"prompt": "qq", "completions": ["a", "bbb"]})
     result = cli("inspect", path, "--model", tmp_path / "model.json", "--json").json()
     assert (result["model"]["folds"], result["tokens"]["saving"]) == (folds, saving)
     assert bool(result["model"]["cause"]) == (not folds)

@@ -163,6 +163,21 @@ def test_csv(tmp_path, delimiter, pack):
     assert read(path) == [(pair('a, "b"\nc', "[1]"), 1), (pair("q", "007"), None)]
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("prompt_ids,completion_ids\n[1 2],[3]", "'prompt_ids' must be a list of token ids"),
+        ("prompt,completion\n[{'role': 'user'} {'role': 'user'}],a", "messages are not valid"),
+        ("prompt,completion\nOne, two,three", "needs quotes"),
+    ],
+)
+def test_broken_csv(tmp_path, text, message):
+    """The first two are arrays as NumPy prints them, which must not pass for text."""
+    (tmp_path / "rollouts.csv").write_text(text)
+    with pytest.raises(UserError, match=f"line 2: .*{message}"):
+        read(tmp_path / "rollouts.csv")
+
+
 def test_a_folder_is_read_in_the_order_of_its_steps(cli, tmp_path):
     for step in (10, 2):
         (tmp_path / f"{step}.jsonl").write_text(json.dumps({"input": "q", "output": str(step)}))
@@ -252,12 +267,10 @@ def test_parquet_without_pyarrow(tmp_path, monkeypatch):
         (b"[" * 100_000, "line 1: not valid JSON"),
         (b"[3]", "item 1: a row must be an object"),
         (LINES.encode() + b"[3]", "line 3, item 1: a row must be an object"),
-        (b"prompt_ids,completion_ids\n[1 2],[3]", "'prompt_ids' must be a list of token ids"),
-        (b"prompt,completion\n[{'role': 'user'} {'role': 'user'}],a", "messages are not valid"),
         (gzip.compress(LINES.encode(), mtime=0)[:-9], "ended before"),
         (b"PAR1 cut short", "not a readable Parquet file"),
     ],
-    ids=range(12),
+    ids=range(10),
 )
 def test_broken_files(tmp_path, content, message):
     path = tmp_path / "broken.jsonl"

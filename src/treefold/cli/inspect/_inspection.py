@@ -126,8 +126,7 @@ def inspect(reading: Reading, settings: Settings, status: Status) -> Inspection:
         with status.doing("Trying a stand-in for the model"):
             from treefold.cli.inspect._stand_in import judge  # only this needs torch
 
-            lengths = sorted({path.end.length for path in batch.paths})
-            verdict = judge(settings.model, lengths, with_images="images" in counts)
+            verdict = judge(settings.model, batch)
         if verdict.folds is False:
             batch.notes.append(
                 "This model runs unfolded, so it saves nothing. The forest is what one that folds "

@@ -15,8 +15,17 @@ from torch import nn
 
 from treefold._errors import UserError, summary
 from treefold.cli._hub import loading, model_class
-from treefold.models import Model, checks, find_obstacle
-from treefold.models.plan import family_of
+from treefold.cli._update import without_spot_check
+from treefold.cli.rollouts._sequences import Batch
+from treefold.models import (
+    TOKEN_TYPES,
+    Model,
+    Obstacle,
+    Ranks,
+    find_obstacle,
+    read_rows,
+    try_folding,
+)
 
 _VOCABULARY = 512
 _SMALL = 16
@@ -42,15 +51,14 @@ class Verdict:
         )
 
 
-def judge(name: str, lengths: list[int], *, with_images: bool) -> Verdict:
-    """For rows of these lengths."""
+def judge(name: str, batch: Batch) -> Verdict:
     try:
         with loading("a config", name) as transformers:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except UserError as error:
         return Verdict(name, cause=str(error))
     kind = config.model_type
-    builder = model_class(config, with_images=with_images)
+    builder = model_class(config, with_images=bool(batch.images.distinct))
     if builder is None or config.is_encoder_decoder:
         return Verdict(name, kind, False, "it is not a causal language model")
     verbosity = transformers.logging.get_verbosity()
@@ -59,19 +67,30 @@ def judge(name: str, lengths: list[int], *, with_images: bool) -> Verdict:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             module = _build(builder, config).eval()
-            model = Model(module)
-            if obstacle := find_obstacle(model, share_dropout=True):
+            if obstacle := _obstacle(Model(module), batch):
                 return Verdict(name, kind, False, str(obstacle))
-            if with_images and model.is_multimodal and family_of(model) is None:
-                return Verdict(name, kind, False, "treefold does not know its layout of images")
-            if len(set(checks.rotary_kinds(model, lengths))) > 1:
-                return Verdict(name, kind, False, "its rotary scaling differs between these rows")
             in_training = find_obstacle(Model(module.train()), share_dropout=True)
     except Exception as error:  # a model's code can raise anything
         return Verdict(name, kind, None, f"its stand-in fails ({summary(error)}); try `compare`")
     finally:
         transformers.logging.set_verbosity(verbosity)
     return Verdict(name, kind, True, str(in_training) if in_training else None)
+
+
+@without_spot_check()
+def _obstacle(model: Model, batch: Batch) -> Obstacle | None:
+    images = batch.images
+    if images.placeholder is not None and model.placeholder is not None:
+        first = images.distinct[0]
+        inputs = {name: x for name, x in first.inputs.items() if name not in TOKEN_TYPES}
+        row = [model.placeholder] * first.placeholders
+        if opaque := read_rows(model, [row], None, None, 1.0, inputs).opaque:
+            return opaque.obstacle
+    # Some models scale their rotary positions by a row's length.
+    lengths = [min(path.end.length, model.longest_row() or path.end.length) for path in batch.paths]
+    rows = read_rows(model, [[0] * min(lengths), [0] * max(lengths)], None, None, 1.0)
+    outcome = try_folding(model, Ranks(model), rows, None, share_dropout=True)
+    return outcome if isinstance(outcome, Obstacle) else None
 
 
 def _build(builder: Any, config: Any) -> Any:
@@ -82,7 +101,7 @@ def _build(builder: Any, config: Any) -> Any:
                 continue
             if setting.startswith("vocab_size"):
                 setattr(part, setting, min(value, _VOCABULARY))
-            elif setting == "pad_token_id":  # which the embedding checks
+            elif setting in ("pad_token_id", "image_token_id", "image_token_index"):
                 setattr(part, setting, min(value, _VOCABULARY - 1))
             elif _SMALL_SETTING.search(setting):
                 setattr(part, setting, min(value, _SMALL))

@@ -41,7 +41,7 @@ class Images:
 def count_images(
     reading: Reading, name: str | None, size: int | None, status: Status, *, pixels: bool
 ) -> Images:
-    """With `name`'s processor, unless a `size` is given. `pixels`: whether to keep its output."""
+    """With `name`'s processor, unless a `size` is given. `pixels`: keep all, not just the first."""
     texts = dict.fromkeys(text for rollout in reading.rollouts for text in rollout.texts())
     sources = list(dict.fromkeys(source for text in texts for source in sources_in(text)))
     if not sources:
@@ -95,9 +95,8 @@ def _processed(
                 if not is_placeholder.any():
                     raise ValueError("the processor gives it no placeholder")
                 ids[is_placeholder] = -1 - len(by_pixels)
-                by_pixels[key] = Image(
-                    ids, int(is_placeholder.sum()), dict(inputs) if pixels else {}
-                )
+                kept = dict(inputs) if pixels or not by_pixels else {}
+                by_pixels[key] = Image(ids, int(is_placeholder.sum()), kept)
         except Exception as error:  # each file format and each processor has its own types
             raise UserError(f"cannot read the image {source[:80]!r}: {summary(error)}") from error
         images.by_source[source] = by_pixels[key]
