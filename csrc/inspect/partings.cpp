@@ -11,7 +11,7 @@ namespace treefold::inspect {
 namespace {
 
 constexpr uint64_t kHashBase = 0x9e3779b97f4a7c15;
-constexpr int64_t kGapPerAlike = 8;       // sides that differ for longer have met by chance
+constexpr int64_t kGapPerAlike = 8;            // sides that differ for longer have met by chance
 constexpr int64_t kComparisonsPerToken = 256;  // bounds the time that repetitive text can take
 
 // Calls `visit(hash, end)` for every stretch of `block` tokens in a branch.

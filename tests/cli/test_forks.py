@@ -157,3 +157,16 @@ def test_a_browser_draws_the_page_and_keeps_text_as_text(cli, jsonl, tmp_path):
     assert (page["foreign"], page["overflow"]) == (0, 0)
     assert [text.count(markup) for text in page["marks"]] == [2, 2]
     assert sum(width > 50 for width in page["lost"]) == 5
+
+
+def test_a_turn_that_is_said_twice_is_no_truncation(cli, jsonl, tokenizer_folder):
+    """The template, as Qwen3's does, writes a thought only in the last turn."""
+    template = (
+        "{% for m in messages %}<s>{{ m.role }}:{% if loop.last and m.role == 'assistant' %}"
+        "<think></think>{% endif %}{{ m.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+    )
+    chat = chats(0)[0]
+    path = jsonl({"messages": [*chat[:6], chat[2]]})
+    result = cli("inspect", path, "--tokenizer", tokenizer_folder(template), "--json").json()
+    assert [cause["cause"] for cause in result["causes"]] == ["stripped_reasoning"]

@@ -125,7 +125,7 @@ def test_a_prompt_is_held_once_for_all_its_completions(cli, jsonl, prompt):
 def test_whether_a_model_folds_is_told_from_its_config(cli, jsonl, tmp_path, config, folds, saving):
     """The vocabulary alone would take 25 GB."""
     (tmp_path / "model.json").write_text(
-        json.dumps(config | {"hidden_size": 64, "vocab_size": 10**8})
+        json.dumps(config | {"hidden_size": 128, "vocab_size": 10**8})
     )
     path = jsonl({"prompt": "qq", "completions": ["a", "bbb"]})
     result = cli("inspect", path, "--model", tmp_path / "model.json", "--json").json()

@@ -46,8 +46,10 @@ class Cause(Enum):
 class Side:
     text: str  # of its gap
     tokens: int
+    rollout: int
     sampled: bool  # the policy wrote some of its gap
     sampled_after: bool  # and the start of what goes on alike
+    repeats: bool  # and all of that, as when a policy says the same thing twice
 
 
 @dataclass(frozen=True)
@@ -131,9 +133,7 @@ def _lacks_reasoning(scene: Scene) -> bool:
         return False  # whole messages are missing, and their reasoning with them
     in_short, in_long = (len(_REASONING_END.findall(scene.around(side))) for side in (short, long))
     if in_long > in_short:
-        return long.tokens > short.tokens and not (
-            short.sampled and short.tokens > scene.many_tokens
-        )
+        return long.tokens > short.tokens and short.tokens <= scene.many_tokens
     if short.text.strip() or not long.text.strip():
         return False
     # The tags stayed; or, whatever the tags, a turn's start is gone from a later turn's context.
@@ -147,6 +147,9 @@ def _is_sampling(scene: Scene) -> bool:
         return side.sampled or "assistant" in map(str.lower, ROLE.findall(side.text))
 
     short, long = scene.short, scene.long
+    says_it_again = short.rollout == long.rollout and short.sampled_after and long.sampled_after
+    if says_it_again or (short.repeats and long.repeats):
+        return True
     if short.tokens:
         return is_sampled(short) and is_sampled(long)
     return long.sampled and short.sampled_after and not ROLE.search(long.text)

@@ -205,7 +205,7 @@ class ForkFinder:
             isinstance(self._decoder.tokenizer, Pretrained)
             and len({text(gap.branch, gap.begin - lead, gap.end + reach) for gap in gaps}) == 1
         )
-        short, long = map(self._side, gaps)
+        short, long = (self._side(gap, parting.alike) for gap in gaps)
         return Scene(
             before=text(own.branch, own.begin - lead, own.begin)[-_CONTEXT:],
             short=short,
@@ -227,14 +227,17 @@ class ForkFinder:
         starts = long.begin + self._least // 2, long.end - 3 * self._least // 2
         return all(read(long.branch, at, at + self._least).tobytes() in later for at in starts)
 
-    def _side(self, gap: Gap) -> Side:
+    def _side(self, gap: Gap, alike: int) -> Side:
         # With a row for each turn, a turn is scored only in the row that ends with it.
-        masked = [path for path in self._authors_of(gap) if path.edges != [0, path.end.length]]
+        authors = self._authors_of(gap)
+        masked = [path for path in authors if path.edges != [0, path.end.length]]
         return Side(
             text=self._decoder.text(gap.branch, gap.begin, gap.end),
             tokens=gap.size,
+            rollout=authors[-1].rollout,
             sampled=any(path.scores(gap.begin, gap.end) for path in masked),
             sampled_after=any(path.scores(gap.end, gap.end + 1) for path in masked),
+            repeats=any(path.scores_all(gap.end, gap.end + alike) for path in masked),
         )
 
     def _authors_of(self, gap: Gap) -> list[Path]:

@@ -41,6 +41,10 @@ class Path:
         edge = bisect.bisect(self.edges, begin)
         return begin < end and edge < len(self.edges) and (edge % 2 == 1 or self.edges[edge] < end)
 
+    def scores_all(self, begin: int, end: int) -> bool:
+        edge = bisect.bisect(self.edges, begin)
+        return edge % 2 == 1 and self.edges[edge] >= end
+
     def scored_tokens(self) -> int:
         return sum(self.edges[1::2]) - sum(self.edges[::2]) - self.scores(0, 1)
 
