@@ -147,8 +147,7 @@ def _is_sampling(scene: Scene) -> bool:
         return side.sampled or "assistant" in map(str.lower, ROLE.findall(side.text))
 
     short, long = scene.short, scene.long
-    says_it_again = short.rollout == long.rollout and short.sampled_after and long.sampled_after
-    if says_it_again or (short.repeats and long.repeats):
+    if (short.repeats and long.repeats) or (short.rollout == long.rollout and is_sampled(long)):
         return True
     if short.tokens:
         return is_sampled(short) and is_sampled(long)

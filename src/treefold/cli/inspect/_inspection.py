@@ -93,7 +93,7 @@ class Inspection:
         }
 
     def as_text(self, lines: int) -> list[RenderableType]:
-        losses = [
+        losses: list[RenderableType] = [
             Group(
                 Text(self.headline(loss), "bold"),
                 *(Padding(_fork_text(fork), (0, 0, 0, 2)) for fork in loss.costliest),
