@@ -41,7 +41,7 @@ class BlockTable {
 
   void add(uint64_t hash, Place end) {
     Bucket& entries = bucket(hash);
-    std::shift_right(entries.begin(), entries.end(), 1);
+    std::ranges::rotate(entries, entries.end() - 1);
     entries[0] = {static_cast<uint32_t>(hash), end};
   }
 

@@ -43,7 +43,7 @@ nb::list list_runs(const PrefixTree& tree) {
   return runs;
 }
 
-void bind(nb::module_& module) {
+void bind(const nb::module_& module) {
   nb::class_<Place>(module, "Place")
       .def(nb::init<>())
       .def_ro("branch", &Place::branch)
