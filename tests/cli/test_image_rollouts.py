@@ -45,6 +45,11 @@ def test_images_in_the_parts_of_a_message(cli, jsonl):
     assert (result["images"]["unfolded"], result["images"]["folded"]) == (3, 2)
 
 
+def test_a_null_is_no_image(cli, jsonl):
+    result = cli("inspect", jsonl(row() | {"images": [None, {}]}), "--json").json()
+    assert result["tokens"]["folded"] == len("which red")
+
+
 def test_images_that_cannot_be_placed_are_named(cli, jsonl):
     result = cli("inspect", jsonl({"input_ids": [1, 2], "images": ["a"]}), "--json").json()
     assert "Images were not counted" in result["notes"][0]

@@ -28,7 +28,8 @@ def mark_of_part(part: dict[str, Any]) -> str:
 
 def place_images(texts: list[str], images: Any, default: int) -> list[str]:
     """Puts a row's images at its placeholders or, if it has none, before `texts[default]`."""
-    marks = [_mark(image) for image in (images if isinstance(images, list) else [images])]
+    listed = images if isinstance(images, list) else [images]
+    marks = [_mark(image) for image in listed if image not in (None, {})]  # as Parquet has none
     places = sum(len(_PLACEHOLDER.findall(text)) for text in texts)
     if not places:
         return [*texts[:default], "".join(marks) + texts[default], *texts[default + 1 :]]
