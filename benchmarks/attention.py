@@ -16,6 +16,7 @@ from workloads import WORKLOADS
 import treefold
 
 HEADS, KV_HEADS = 32, 8
+SLOW_MS = 300  # a call this long varies too little to need a median
 
 
 def ours(workload, **options):
@@ -35,6 +36,8 @@ def median_ms(step, runs=7):
         stop.record()
         stop.synchronize()
         times.append(start.elapsed_time(stop))
+        if len(times) > 2 and times[-1] > SLOW_MS:
+            break
     return statistics.median(times[2:])
 
 
@@ -72,7 +75,7 @@ def main():
     parser.add_argument("--only", type=lambda names: names.split(","))
     parser.add_argument("--dim", type=int, default=128)
     args = parser.parse_args()
-    builders = peers.available()
+    builders = peers.available(args.dim)
     builders["treefold"] = ours
     builders["deterministic"] = partial(ours, deterministic=True)
     torch._dynamo.config.recompile_limit = 64

@@ -142,6 +142,10 @@ def measure(name, args):
     with torch.device(device):
         auto = transformers.AutoModelForImageTextToText
         model = auto.from_config(case.config, dtype=torch.bfloat16).train()
+    for module in model.modules():
+        # Gemma 4 leaves the scale of its logits to q_norm. At 1, attention would amplify rounding.
+        if getattr(module, "scaling", None) == 1:
+            module.q_norm.weight.data.fill_(module.head_dim**-0.5)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     batch, prompt = build_batch(case, responses, length, device)
     weights = torch.randn(responses, device=device).repeat_interleave(length) / (responses * length)

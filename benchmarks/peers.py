@@ -44,6 +44,32 @@ class Cudnn:
         return [x.transpose(1, 2) for x in grads]
 
 
+class Efficient:
+    """The same through PyTorch's memory-efficient kernel, which alone takes heads above 256."""
+
+    @staticmethod
+    def forward(q, k, v, causal):
+        out, lse, *_ = aten._scaled_dot_product_efficient_attention(
+            *_ungrouped(q, k, v), None, True, 0.0, causal
+        )
+        return out.transpose(1, 2), lse
+
+    @staticmethod
+    def backward(grad, q, k, v, out, lse, causal):
+        seed = torch.zeros((), dtype=torch.int64)
+        dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
+            grad.transpose(1, 2), *_ungrouped(q, k, v), None, out.transpose(1, 2), lse.contiguous(),
+            seed, seed, 0.0, [True, True, True, False], causal,
+        )  # fmt: skip
+        dk, dv = (x.unflatten(1, (k.shape[2], -1)).sum(2) for x in (dk, dv))
+        return [x.transpose(1, 2) for x in (dq, dk, dv)]
+
+
+def _ungrouped(q, k, v):
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+    return [x.transpose(1, 2) for x in (q, k, v)]
+
+
 class Flash3:
     """The same through FlashAttention-3, where its operators are loaded."""
 
@@ -152,7 +178,9 @@ def replicated(workload):
     return attend
 
 
-def available():
+def available(head_size):
+    if head_size > 256:
+        return {"flex": flex, "torch-composed": composed(Efficient)}
     found = {"fa2-replicated": replicated, "flex": flex, "cudnn-composed": composed(Cudnn)}
     if hasattr(torch.ops.flash_attn_3, "fwd"):
         found["fa3-composed"] = composed(Flash3)
