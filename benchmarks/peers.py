@@ -19,7 +19,9 @@ def flex(workload):
 
     def attend(q, k, v):
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        return kernel(q, k, v, block_mask=mask, enable_gqa=True)[0].transpose(0, 1)
+        options = {"fwd_num_stages": 2} if q.shape[-1] > 256 else None  # three would not fit
+        out = kernel(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options)
+        return out[0].transpose(0, 1)
 
     return attend
 
@@ -45,7 +47,7 @@ class Cudnn:
 
 
 class Efficient:
-    """The same through PyTorch's memory-efficient kernel, which alone takes heads above 256."""
+    """The same through PyTorch's memory-efficient kernel, on lengths that 32 divides."""
 
     @staticmethod
     def forward(q, k, v, causal):

@@ -27,7 +27,7 @@ def flatten(grads):
     return torch.cat([grad.float().flatten().cpu() for grad in grads.values()])
 
 
-def errors(model, family):
+def worst_error(model, family):
     """Relative to float32, of log-probs and gradients: in one call, and then in pieces."""
     reference = copy.deepcopy(model).float()
     logprobs = row_by_row(reference, family, ROWS)
@@ -40,12 +40,12 @@ def errors(model, family):
     model.zero_grad(set_to_none=True)
     treefold.backward(model, loss, **batch, max_tokens=20, strict=True)
     pairs.append((flatten(accumulated(model)), grads))
-    return [((x - right).norm() / right.norm()).item() for x, right in pairs]
+    return torch.stack([(x - right).norm() / right.norm() for x, right in pairs]).max()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_float32(family):
-    assert max(errors(build(family), family)) < 1e-4
+    assert worst_error(build(family), family) < 1e-4
 
 
 def test_gemma4_with_its_real_head_sizes_in_bfloat16():
@@ -54,7 +54,7 @@ def test_gemma4_with_its_real_head_sizes_in_bfloat16():
     for module in model.modules():  # the logits have no other scale, and would amplify rounding
         if hasattr(module, "q_norm"):
             module.q_norm.weight.data.fill_(module.head_dim**-0.5)
-    assert max(errors(model, "gemma4")) < 8 * torch.finfo(torch.bfloat16).eps
+    assert worst_error(model, "gemma4") < 8 * torch.finfo(torch.bfloat16).eps
 
 
 @pytest.mark.filterwarnings("ignore:treefold shares dropout")

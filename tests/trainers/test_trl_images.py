@@ -72,7 +72,7 @@ def test_the_example_learns_from_the_pixels(tmp_path):
 
 
 @pytest.mark.skipif(
-    not os.environ.get("TREEFOLD_TEST_PRETRAINED"), reason="downloads a model, and takes minutes"
+    not os.environ.get("TREEFOLD_TEST_PRETRAINED"), reason="downloads a model; needs torchvision"
 )
 def test_pretrained_smolvlm_takes_stock_s_step(tmp_path):
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
