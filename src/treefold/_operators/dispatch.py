@@ -98,7 +98,7 @@ def _run(op: "CustomOpDef", *inputs: Any) -> Any:
     """Skips the dispatcher, and so a quarter of the host's time, unless it has something to do."""
     traced = torch.is_grad_enabled() or torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
     unusual = any(isinstance(x, torch.Tensor) and not _is_plain(x) for x in inputs)
-    if traced or unusual or torch.autograd._profiler_enabled():
+    if traced or unusual or torch._C._autograd._profiler_enabled():
         return op(*inputs)
     return _bodies[op](*inputs)
 

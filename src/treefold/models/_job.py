@@ -55,7 +55,8 @@ def find_obstacle(model: Model, share_dropout: bool) -> Obstacle | None:
 
 def find_media_obstacle(model: Model, ranks: Ranks, rows: Rows) -> Obstacle | None:
     """Why some rank's images, video or audio do not fold, if so. All `ranks` call this together."""
-    opaque = next(filter(None, ranks.gather(rows.opaque and rows.opaque.obstacle)), None)
+    own = None if rows.opaque is None else rows.opaque.obstacle
+    opaque = next(filter(None, ranks.gather(own)), None)
     images = None if opaque else _in_company(model, ranks, rows).images
     if images is None:
         return opaque

@@ -71,5 +71,6 @@ def _names_noise(key: str) -> bool:
 
 def _is_in_attention(owner: nn.Module, name: str) -> bool:
     """Whether a rate may be that of the attention weights, which treefold's kernels never drop."""
-    is_near = "attn" in name or "attention" in name or calls_attention(type(owner))
+    kind: type = type(owner)
+    is_near = "attn" in name or "attention" in name or calls_attention(kind)
     return is_near and not _AFTER_ATTENTION.search(name)

@@ -76,8 +76,10 @@ def read_rows(
     if loss_mask is not None:
         ragged = lengths.tolist() if attention_mask is None else None
         scored &= _read_loss_mask(loss_mask, shape, slots, ragged)
-    columns = (ids, scored, _read_temperature(temperature, shape[0])[row_of], slots)
-    rows = Rows(shape, lengths.tolist(), *map(torch.from_numpy, columns))
+    temperatures = _read_temperature(temperature, shape[0])[row_of]
+    columns = {"ids": ids, "scored": scored, "temperature": temperatures, "slots": slots}
+    tensors: dict[str, Any] = {name: torch.from_numpy(x) for name, x in columns.items()}
+    rows = Rows(shape, lengths.tolist(), **tensors)
     media = read_media(model, inputs, shape, rows.slots, rows.ids, rows.lengths)
     return replace(rows, opaque=media) if isinstance(media, Opaque) else replace(rows, images=media)
 

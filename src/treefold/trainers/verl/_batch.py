@@ -59,7 +59,8 @@ class Batch:
     def read(self, model: Model, rows: list[int]) -> Rows:
         width = max(self.lengths[rows].tolist(), default=0)
         loss_mask = torch.arange(width) >= self._unscored[rows, None]
-        sequences, media = ([x[row] for row in rows] for x in (self.sequences, self._media))
+        sequences = [self.sequences[row] for row in rows]
+        media = [self._media[row] for row in rows]
         skipped = _FOR_METRICS, *TOKEN_TYPES
         images = ({name: x for name, x in own.items() if name not in skipped} for own in media)
         types = _token_types(model, sequences, media)
@@ -113,7 +114,7 @@ def _token_types(
 ) -> dict[str, Tensor]:
     """Of all rows, padded on the right."""
     if any("image_grid_thw" in own for own in media):  # veRL drops Qwen's once it has the positions
-        rows = [ids == model.placeholder for ids in sequences]
+        rows: list[Any] = [ids == model.placeholder for ids in sequences]
         return {"mm_token_type_ids": pad_sequence(rows, batch_first=True).long()}
     types: dict[str, Tensor] = {}
     shape = len(sequences), max(map(len, sequences), default=0)
