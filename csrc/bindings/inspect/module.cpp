@@ -43,7 +43,7 @@ nb::list list_runs(const PrefixTree& tree) {
   return runs;
 }
 
-void bind(const nb::module_& module) {
+void bind(nb::module_& module) {
   nb::class_<Place>(module, "Place")
       .def(nb::init<>())
       .def_ro("branch", &Place::branch)
@@ -69,8 +69,9 @@ void bind(const nb::module_& module) {
           "place"_a, "tokens"_a)
       .def("read", &read_tokens, "branch"_a, "begin"_a, "end"_a)
       .def("branches", &list_branches)
-      .def("runs", &list_runs)
-      .def("partings", &find_partings, "least_alike"_a, nb::call_guard<nb::gil_scoped_release>());
+      .def("runs", &list_runs);
+  module.def("find_partings", &find_partings, "tree"_a, "least_alike"_a,
+             nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treefold._inspect import Gap, Parting
+from treefold._inspect import Gap, Parting, find_partings
 from treefold.cli.inspect._causes import ROLE, Cause, Scene, Side, cause_of, is_cut
 from treefold.cli.inspect._text import Decoder
 from treefold.cli.rollouts._rollout import common_start
@@ -147,7 +147,7 @@ class ForkFinder:
             return found[0].cause in _CERTAIN, found[0].cause != Cause.other, lost
 
         accounts = defaultdict(list)
-        for partings in [*self._batch.tree.partings(self._least), *self._same_texts()]:
+        for partings in [*find_partings(self._batch.tree, self._least), *self._same_texts()]:
             if explained := list(self._explained(partings)):
                 accounts[partings[0].own.branch].append(explained)
         for branch in sorted(accounts):
