@@ -42,10 +42,6 @@ struct Backward {
   // With 128 keys each warpgroup takes half of them. With 64, one sums dK and the other dV.
   static constexpr bool kSplitsKeys = kKeys == 2 * kGroupRows;
 
-  // Unstaged additions to dQ share the way out of the multiprocessor with the mail. With only one
-  // product in flight there are registers to hold them back until that way is free.
-  static constexpr bool kLate = kByOperand && !kStaged;
-
   // dQ is dealt out to the warpgroups in pieces: panels or, where there is only one, halves of it.
   static constexpr int kPieces = kPanels == 1 ? 2 : kPanels;
   static constexpr int kPieceRows = kPanels == 1 ? kRows / 2 : kRows;
@@ -299,8 +295,7 @@ struct Backward {
         start_adding_product(dk_, ds_, along_rows(shared_.streamed[0][summed_slot_.stage]));
       }
       wait_products<kWithSums ? kSumsDv + kSumsDk : 0>(dq);
-      if (kLate || whole >= 0) hand_over(dq, kOwnPieces - 1);
-      unpublished_ = whole >= 0;
+      if (whole >= 0) hand_over(dq, kOwnPieces - 1);
     }
 
     TREEFOLD_DEVICE void hand_over(const Fragment<kPieceRows>& dq, int own_piece) {
@@ -311,29 +306,21 @@ struct Backward {
         for (int i = 0; i < dq.kSize / 4; ++i) {
           shared_.dq[piece][i * kGroupThreads + threadIdx.x % kGroupThreads] = dq.quad(i);
         }
-      } else if constexpr (kLate) {
-        late_dq_ = dq;
+        unpublished_ = true;
       } else {
-        add_directly(dq, own_piece);
+        add_to_sums(dq, dq_piece(arguments_, block_.index_of(dq_step_), piece) +
+                            warp_ % kGroupWarps * kQuadFloats);
+        if (own_piece == kOwnPieces - 1) block_.advance(dq_step_);
       }
     }
 
-    TREEFOLD_DEVICE void add_directly(const Fragment<kPieceRows>& dq, int own_piece) {
-      const int piece = group_ * kFirstGroupPieces + own_piece;
-      add_to_sums(dq, dq_piece(arguments_, block_.index_of(dq_step_), piece) +
-                          warp_ % kGroupWarps * kQuadFloats);
-      if (own_piece == kOwnPieces - 1) block_.advance(dq_step_);
-    }
-
-    // Apart from `hand_over`, because it would hold up the products that follow it.
+    // Apart from `hand_over`, because the fence would hold up the products that follow it.
     TREEFOLD_DEVICE void publish_dq() {
-      if (!unpublished_) return;
-      if constexpr (kLate) add_directly(late_dq_, kOwnPieces - 1);
-      if constexpr (kStaged) {
-        fence_shared_writes();
-        shared_.dq_rings[group_].full[0].arrive_as_warp();
-        dq_slot_.advance();
-      }
+      if (!kStaged || !unpublished_) return;
+      fence_shared_writes();
+      shared_.dq_rings[group_].full[0].arrive_as_warp();
+      dq_slot_.advance();
+      unpublished_ = false;
     }
 
     TREEFOLD_DEVICE void wait_sums() {
@@ -356,7 +343,6 @@ struct Backward {
     Slot<kStages> slot_;
     Slot<kStages> summed_slot_;  // where the Q and dO that belong to `p_` and `ds_` lie
     Slot<1> dq_slot_;
-    Fragment<kPieceRows> late_dq_;
     Fragment<kSize> dk_;
     Fragment<kSize> dv_;
     Operand<T, kRows> p_;
