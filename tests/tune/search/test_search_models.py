@@ -1,22 +1,35 @@
 import json
 import socket
 
+import pydantic
 import pytest
+from openai.types.responses import (
+    FunctionToolParam,
+    ResponseFunctionToolCallParam,
+    ResponseOutputMessageParam,
+    ResponseReasoningItemParam,
+    response_create_params,
+)
+from openai.types.responses.response_input_item_param import FunctionCallOutput
 from scripted_server import HANG, Say, Status, scripted_server
 from search_support import by_number, events, kernel, reply
 
 from treefold.tune import diagnosis
+from treefold.tune.proposers._chat import Endpoint
+from treefold.tune.proposers._openai import openai_chat
 
 PLAN = Say("Halve the work.\nIn two steps.")
 CODE = Say(reply(50))
-on_both_protocols = pytest.mark.parametrize("server", ["openai", "anthropic"], indirect=True)
+on_every_protocol = pytest.mark.parametrize(
+    "server", ["openai", "openai-responses", "anthropic"], indirect=True
+)
 
 
 @pytest.fixture
 def server(request, tune, task):
     with scripted_server() as server:
         server.api = getattr(request, "param", "openai")
-        url = f"http://127.0.0.1:{server.server_port}" + "/v1" * (server.api == "openai")
+        url = f"http://127.0.0.1:{server.server_port}" + "/v1" * (server.api != "anthropic")
         server.command = (
             "run",
             task,
@@ -32,11 +45,15 @@ def server(request, tune, task):
         yield server
 
 
+def turns(server, index):
+    return server.requests[index]["input" if server.api == "openai-responses" else "messages"]
+
+
 def said(server, index):
     return json.dumps(server.requests[index])
 
 
-@on_both_protocols
+@on_every_protocol
 def test_the_planner_the_coder_and_the_repairer_take_turns(tune, server):
     server.script += [PLAN, Say(reply(50, answer=41, idea="halve it")), Say(reply(50, idea="42"))]
     report = tune(*server.command, "--candidates", 2, "--search", "greedy")
@@ -50,7 +67,7 @@ def test_the_planner_the_coder_and_the_repairer_take_turns(tune, server):
     assert report["spent"]["tokens"] == 300
 
 
-@on_both_protocols
+@on_every_protocol
 def test_the_model_calls_tools_and_hears_of_bad_calls(tune, server, tmp_path, monkeypatch):
     header = tmp_path / "cutlass/include/cute/layout.hpp"
     header.parent.mkdir(parents=True)
@@ -60,17 +77,17 @@ def test_the_model_calls_tools_and_hears_of_bad_calls(tune, server, tmp_path, mo
     server.script += [Say(calls=calls | {"diagnose": {"tool": "absent"}}), PLAN, CODE]
     assert tune(*server.command, "--candidates", 1)["best"]["speedup"] == 2
     for words in ("return 1234", "argument: 'path'", "no tool dance", "absent"):
-        assert words in json.dumps(server.requests[1]["messages"][-4:])
+        assert words in json.dumps(turns(server, 1)[-4:])
     assert "no tool diagnose" not in said(server, 1)
 
 
-@on_both_protocols
+@on_every_protocol
 def test_rate_limits_and_overload_are_waited_out(tune, server):
     server.script += [Status(429), Status(429), PLAN, Status(529), CODE]
     assert tune(*server.command, "--candidates", 1)["best"]["candidate"] == 1
 
 
-@on_both_protocols
+@on_every_protocol
 def test_a_failed_request_costs_one_proposal(tune, server):
     faults = [
         (Status(429), "429"),
@@ -85,21 +102,93 @@ def test_a_failed_request_costs_one_proposal(tune, server):
     assert report["best"]["candidate"] == 5
 
 
-@on_both_protocols
+@on_every_protocol
 def test_requests_that_hang_are_given_up(tune, server):
     server.script += [HANG] * 5
     message = tune.error(*server.command, "--retries", 0, "--reply-seconds", 0.1, "--parallel", 5)
     assert "did not answer within 0.1 s" in message
 
 
-@on_both_protocols
+@on_every_protocol
 def test_an_unusable_reply_is_asked_for_again(tune, server):
     server.script += [PLAN, Say(reply(1), cut_off=True), Say(""), CODE]
     server.script += [PLAN, Say(f"```\n{kernel(1)}"), Say(reply(100)), Say(reply(25))]
     assert by_number(tune(*server.command, "--candidates", 2), "speedup") == {1: 2, 2: 4}
     reminders = {2: "was cut off", 3: "no code", 6: "ends inside a code", 7: "same as the task's"}
     for index, words in reminders.items():
-        assert words in server.requests[index]["messages"][-1]["content"]
+        assert words in turns(server, index)[-1]["content"]
+
+
+@on_every_protocol
+def test_reasoning_goes_back_with_the_calls_that_it_led_to(tune, server):
+    server.script += [Say(calls={"dance": {}}, reasoning="a thought"), PLAN, CODE]
+    tune(*server.command, "--candidates", 1)
+    assert "a thought" in json.dumps(turns(server, 1)[1 + (server.api == "openai")])
+    assert "reasoning" not in said(server, 2)
+
+
+def test_chat_completions_get_back_even_empty_reasoning_and_that_of_a_faulty_reply(tune, server):
+    server.script += [PLAN, Say(calls={"dance": {}}, reasoning=""), Say("?", reasoning="hm"), CODE]
+    tune(*server.command, "--candidates", 1)
+    own = [turn for turn in turns(server, 3) if turn["role"] == "assistant"]
+    assert [turn["reasoning_content"] for turn in own] == ["", "hm"]
+
+
+@pytest.mark.parametrize("server", ["openai-responses"], indirect=True)
+def test_a_request_for_responses_has_the_form_that_the_sdk_declares(tune, server):
+    server.script += [Say(calls={"dance": {}}, reasoning="a thought"), PLAN, CODE]
+    tune(*server.command, "--candidates", 1)
+    request = server.requests[1]
+    assert (
+        request.keys()
+        <= response_create_params.ResponseCreateParamsNonStreaming.__annotations__.keys()
+    )
+    assert request["store"] is False
+    forms = (ResponseReasoningItemParam, ResponseOutputMessageParam, ResponseFunctionToolCallParam)
+    forms = [*forms, FunctionCallOutput, *[FunctionToolParam] * len(request["tools"])]
+    for form, sent in zip(forms, request["input"][1:] + request["tools"], strict=True):
+        pydantic.TypeAdapter(form).validate_python(sent, extra="forbid")
+
+
+@pytest.mark.parametrize(
+    ("url", "asked", "protocol"),
+    [
+        (None, None, "Responses"),
+        ("https://eu.api.openai.com/v1", None, "Responses"),
+        (None, False, "Completions"),
+        ("http://127.0.0.1/v1", None, "Completions"),
+    ],
+)
+def test_responses_is_the_default_only_at_openai(tune, monkeypatch, url, asked, protocol):
+    monkeypatch.setenv("OPENAI_API_KEY", "unused: nothing is sent")
+    assert type(openai_chat(Endpoint("toy", url, 16, 1, 0), asked)).__name__ == protocol
+
+
+@pytest.mark.parametrize(
+    ("code", "refusal", "cure"),
+    [
+        (400, "Function tools are not supported. Use /v1/responses.", "--api openai-responses"),
+        (400, '"auto" tool choice requires --enable-auto-tool-choice', "--no-tools"),
+        (400, "toy does not support tools", "--no-tools"),
+        (400, "max_tokens is too large: 16384", "--reply-tokens"),
+        (429, "insufficient_quota", "needs credit"),
+    ],
+)
+def test_a_refusal_ends_the_run_at_once_with_its_cure(tune, server, code, refusal, cure):
+    server.script += [Status(code, json.dumps({"error": {"message": refusal}}))] * 2
+    message = tune.error(*server.command, "--retries", 0)
+    assert refusal in message
+    assert cure in message
+    assert len(server.requests) == 1
+
+
+@on_every_protocol
+def test_a_model_that_declines_or_a_long_prompt_costs_one_proposal(tune, server):
+    long = json.dumps({"error": {"message": "max_tokens is over the context length"}})
+    server.script += [Say(refusal="I will not."), Status(400, long), PLAN, CODE]
+    causes = by_number(tune(*server.command, "--candidates", 1), "cause")
+    assert "the model declined" in causes[1]
+    assert "context length" in causes[2]
 
 
 def test_a_model_that_never_writes_code_ends_the_run(tune, server):
@@ -122,11 +211,11 @@ def test_the_budget_of_minutes_cuts_off_a_request(tune, server):
     assert (report["ended"], report["best"]) == ("the budget of minutes is spent", None)
 
 
-@on_both_protocols
+@on_every_protocol
 def test_the_key_reaches_the_server_and_not_the_run(tune, server, tmp_path, monkeypatch):
     run = tmp_path / "run"
     key = "sk-made-up-for-this-test"
-    monkeypatch.setenv(f"{server.api.upper()}_API_KEY", key)
+    monkeypatch.setenv(f"{server.api.upper().partition('-')[0]}_API_KEY", key)
     quoted = json.dumps({"error": {"message": f"your key is {key}"}})
     server.script += [Status(400, quoted), Say(f"Use {key}"), CODE, Status(401, quoted)]
     message = tune.error(*server.command)
@@ -137,7 +226,7 @@ def test_the_key_reaches_the_server_and_not_the_run(tune, server, tmp_path, monk
     assert not any(key.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
 
 
-@on_both_protocols
+@on_every_protocol
 def test_a_server_that_is_down_is_named(tune, server):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -159,6 +248,6 @@ def test_the_model_sees_only_the_feedback_asked_for(tune, server, tmp_path, monk
     )
     server.script += [Say(calls={"diagnose": {"tool": "spills"}}), PLAN, CODE]
     tune(*server.command, "--candidates", 1, "--feedback", feedback)
-    prompt, answer = said(server, 0), server.requests[1]["messages"][-1]["content"]
+    prompt, answer = said(server, 0), turns(server, 1)[-1]["content"]
     assert ("800 bytes" in prompt) == ("800 bytes" in answer) == (feedback == "tools")
     assert ("gpu__time_duration" in prompt) == (feedback == "raw")

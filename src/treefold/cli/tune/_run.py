@@ -25,6 +25,8 @@ _DEFAULT_CANDIDATES = 30
 
 class Api(str, Enum):
     openai = "openai"
+    responses = "openai-responses"
+    completions = "openai-chat"
     anthropic = "anthropic"
 
 
@@ -39,7 +41,10 @@ def run(
         typer.Option(metavar="TEXT", help="Propose with a shell command: prompt in, reply out."),
     ] = None,
     grid: Annotated[bool, typer.Option("--grid", help="Propose the task's parameters.")] = False,
-    api: Annotated[Api, typer.Option(help="The protocol of the model's server.")] = Api.openai,
+    api: Annotated[
+        Api,
+        typer.Option(help="The server's protocol. openai is Responses at OpenAI, chat elsewhere."),
+    ] = Api.openai,
     base_url: Annotated[
         str | None, typer.Option(metavar="URL", help="The server. Default: the API's own.")
     ] = None,
@@ -126,9 +131,10 @@ def _model_proposer(api: Api, endpoint: "Endpoint", use_tools: bool) -> "Propose
         from treefold.tune.proposers._anthropic import AnthropicChat
 
         return ModelProposer(AnthropicChat(endpoint), author, use_tools)
-    from treefold.tune.proposers._openai import OpenAIChat
+    from treefold.tune.proposers._openai import openai_chat
 
-    return ModelProposer(OpenAIChat(endpoint), author, use_tools)
+    responses = None if api is Api.openai else api is Api.responses
+    return ModelProposer(openai_chat(endpoint, responses), author, use_tools)
 
 
 def _command_proposer(command: str, seconds: float) -> "Proposer":

@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from treefold._errors import needs_extra
-from treefold.tune.proposers._chat import Call, Endpoint, Message, Reply, Tool, translated_errors
+from treefold.tune.proposers._chat import (
+    Call,
+    Endpoint,
+    Message,
+    Reply,
+    Tool,
+    declined,
+    translated_errors,
+)
 
 with needs_extra("tune"):
     import anthropic
@@ -42,9 +50,12 @@ class AnthropicChat:
         with translated_errors(anthropic, self._endpoint):
             message = self._client.messages.create(**request)
             blocks = [b for b in message.content if b.type != "text" or b.text.strip()]
+            if message.stop_reason == "refusal":
+                raise declined("")
+            content = [block.to_dict(exclude_none=True) for block in blocks]
             return Reply(
                 "".join(block.text for block in blocks if block.type == "text"),
-                {"role": "assistant", "content": [b.model_dump(exclude_none=True) for b in blocks]},
+                [{"role": "assistant", "content": content}],
                 _tokens(message.usage) if message.usage else None,
                 message.stop_reason in ("max_tokens", "model_context_window_exceeded"),
                 [Call(b.id, b.name, json.dumps(b.input)) for b in blocks if b.type == "tool_use"],

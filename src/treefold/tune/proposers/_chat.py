@@ -1,7 +1,8 @@
-"""What the two protocols share. The SDKs retry rate limits, timeouts and servers' errors."""
+"""What the protocols share. The SDKs retry rate limits, timeouts and servers' errors."""
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -13,6 +14,22 @@ from treefold.tune.search._log import without_secrets
 from treefold.tune.search._loop import NoProposal
 
 Message = dict[str, Any]
+
+# What servers say of a request that they would refuse every time, and what the user can do.
+_CURES = (
+    (r"v1/responses", "Give --api openai-responses."),
+    (r"insufficient_quota|credit balance|insufficient balance", "The account needs credit."),
+    (
+        r"context.(length|size|window)|prompt is too long",
+        None,
+    ),  # costs one proposal: another may be shorter
+    (r"max_(completion_|output_)?tokens", "Give a --reply-tokens that the model allows."),
+    (
+        r"tool.choice|not support (tools|function)|tools? .*(not supported|requires)",
+        "Give --no-tools.",
+    ),
+    (r"reasoning_content|thought.signature", "Give --no-tools, or another --api."),
+)
 
 
 @dataclass(frozen=True)
@@ -33,10 +50,11 @@ class Call:
 @dataclass(frozen=True)
 class Reply:
     text: str
-    message: Message  # as it goes back into the conversation
+    messages: list[Message]  # as it goes back into the conversation, with its reasoning
     tokens: int | None  # read and written
     is_cut_off: bool
     calls: list[Call] = field(default_factory=list)
+    reasoning: Message = field(default_factory=dict)  # fields that go back even without the rest
 
 
 @dataclass(frozen=True)
@@ -74,6 +92,11 @@ class Chat(Protocol):
     def results(self, answers: Sequence[tuple[Call, str]]) -> list[Message]: ...
 
 
+def declined(reason: str) -> NoProposal:
+    said = f": {summary(Exception(reason)).rstrip('.')}" if reason else ""
+    return NoProposal(f"the model declined{said}. If it keeps doing so, try another --model.")
+
+
 @contextlib.contextmanager
 def translated_errors(sdk: ModuleType, endpoint: Endpoint) -> Iterator[None]:
     """A fault that the user must mend ends the run; any other costs one proposal."""
@@ -88,10 +111,15 @@ def translated_errors(sdk: ModuleType, endpoint: Endpoint) -> Iterator[None]:
         ) from None
     except sdk.APIStatusError as error:
         said = f"the server answered: {summary(Exception(without_secrets(error.message)))}"
+        cures = (cure for words, cure in _CURES if re.search(words, error.message, re.IGNORECASE))
+        # A rate limit's message may speak of tokens too.
+        passes = error.status_code == 429 and "insufficient_quota" not in error.message
+        if not passes and (cure := next(cures, None)):
+            raise UserError(f"{said}. {cure}") from None
         if error.status_code in (401, 403):
             raise UserError(f"{said}. Check the API key.") from None
         if error.status_code == 404:
-            raise UserError(f"{said}. Check --model and --base-url.") from None
+            raise UserError(f"{said}. Check --model, --base-url and --api.") from None
         raise NoProposal(said) from None
     except (sdk.APIError, AttributeError, LookupError, TypeError, ValueError) as error:
         # The SDKs do not validate replies, so a proxy's error page fails only when it is read.

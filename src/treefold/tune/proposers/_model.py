@@ -45,12 +45,13 @@ class _Conversation:
             if reply.is_cut_off or not reply.calls:
                 return reply
             answers = [(call, answer(call, self.tools)) for call in reply.calls]
-            self.messages += [reply.message, *self.chat.results(answers)]
+            self.messages += [*reply.messages, *self.chat.results(answers)]
         raise NoProposal("the model kept calling tools.")
 
     def remind(self, reply: Reply, fault: str) -> None:
+        text = without_thinking(reply.text) or "(nothing)"
         self.messages += [
-            {"role": "assistant", "content": without_thinking(reply.text) or "(nothing)"},
+            {"role": "assistant", "content": text, **reply.reasoning},
             {
                 "role": "user",
                 "content": f"That cannot be used: {fault} Send the whole reply again.",
