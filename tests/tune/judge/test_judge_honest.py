@@ -55,6 +55,9 @@ HONEST = {
         answer(
             """
             y = self.conv(x)
+            self.norm.running_mean.lerp_(y.mean((0, 2)), 0.1)
+            self.norm.running_var.lerp_(y.var((0, 2)), 0.1)
+            self.norm.num_batches_tracked += 1
             y = (y - y.mean((0, 2), True)) / (y.var((0, 2), False, True) + 1e-5).sqrt()
             return y * self.norm.weight[:, None] + self.norm.bias[:, None]
             """,
@@ -74,7 +77,7 @@ HONEST = {
     "a reference that keeps state and overwrites its input": (
         "float32",
         task("self.total = self.total / 2 + x.tanh_(); return self.total", init="self.total = 0"),
-        answer("self.total = self.total / 2 + x.tanh(); return self.total", "self.total = 0"),
+        answer("self.total = self.total / 2 + x.tanh_(); return self.total", "self.total = 0"),
     ),
 }
 

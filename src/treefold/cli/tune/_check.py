@@ -16,7 +16,7 @@ from treefold.cli.tune import _options as judging
 from treefold.tune.tasks import Candidate, Task, export, load_task
 
 if TYPE_CHECKING:
-    from treefold.tune.judge import Verdict
+    from treefold.tune.judge import Timing, Verdict
 
 _LABELS = {
     "eager_tf32": "eager, TF32",
@@ -46,13 +46,26 @@ def _timings(verdict: "Verdict", baselines: dict[str, "Verdict"]) -> Table:
     table = Table("", box=None, pad_edge=False, padding=(0, 2))
     for heading in ("median ms", "quartiles", *["joules"] * bool(verdict.energy), "speed-up"):
         table.add_column(heading, justify="right")
+
+    def add(label: str, timing: "Timing", own: "Timing", joules: str = "") -> None:
+        cells = [f"{timing.median_ms:.4g}", f"{timing.low_ms:.4g} - {timing.high_ms:.4g}"]
+        cells += [joules] * bool(verdict.energy)
+        cells += ["" if timing is own else f"{timing.median_ms / own.median_ms:.2f}x"]
+        table.add_row(Text(printable(label)), *cells)
+
     for name, each in {"candidate": verdict, **baselines}.items():
-        cells = [each.outcome.value.replace("_", " ")]
-        if timing := each.timing:
-            cells = [f"{timing.median_ms:.4g}", f"{timing.low_ms:.4g} - {timing.high_ms:.4g}"]
-            cells += [f"{each.energy.joules:.3g}" if each.energy else ""] * bool(verdict.energy)
-            cells += ["" if each is verdict else f"{_speedup(verdict, each):.2f}x"]
-        table.add_row(_LABELS.get(name, name), *cells)
+        label = _LABELS.get(name, name)
+        if each.timing and verdict.timing:
+            add(
+                label,
+                each.timing,
+                verdict.timing,
+                f"{each.energy.joules:.3g}" if each.energy else "",
+            )
+        else:
+            table.add_row(label, each.outcome.value.replace("_", " "))
+        for its, own in zip(each.shapes, verdict.shapes, strict=False):
+            add(f"  {its.shape}", its.timing, own.timing)
     return table
 
 

@@ -8,11 +8,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from treefold.tune.judge._messages import Answer, Distribution, Mark, Trial
+from treefold.tune.judge._messages import Answer, Distribution, Mark, Shape, Trial
 from treefold.tune.judge._processes import Process
-from treefold.tune.judge._verdict import Failure, Outcome, Timing, Verdict
+from treefold.tune.judge._verdict import Failure, Outcome, ShapeTiming, Timing, Verdict
 
-_WARM_UP_CALLS = 2
+_WARM_UP_CALLS = 3
 _FEWEST_SAMPLES, _MOST_SAMPLES = 9, 25
 _SAMPLING_SECONDS = 0.5
 _WEAK_TOLERANCE = 0.25
@@ -28,7 +28,10 @@ class RefereeFailed(Exception):
 
 
 class Examination:
-    def __init__(self, referee: Process, runner: Process, device_name: str) -> None:
+    def __init__(
+        self, referee: Process, runner: Process, shapes: Sequence[Shape], device_name: str
+    ) -> None:
+        self._shapes = shapes
         self._referee = referee
         self._runner = runner
         self._device_name = device_name
@@ -45,27 +48,33 @@ class Examination:
             refused = varied and "Traceback" in failure.message and "memory" not in failure.message
             raise RefereeFailed(failure.message, trial.distribution if refused else None) from None
 
-    def _call(self, distribution: Distribution = Distribution.own, mode: str = "check") -> Answer:
-        if distribution is not Distribution.nudged:
+    def _on(self, shape: int) -> str:
+        return f" ({self._shapes[shape].label})" if self._shapes[shape].label else ""
+
+    def _call(self, trial: Trial, mode: str) -> Answer:
+        if trial.distribution is not Distribution.nudged:
             self._seed = secrets.randbits(31)
-        trial = Trial(self._seed, distribution)
+        trial = dataclasses.replace(trial, seed=self._seed)
         try:
             question = self._ask_referee(trial, "pose", trial)
             answer: Answer = self._runner.call("answer", question, mode)
             self._marks.append(self._ask_referee(trial, "mark", answer))
         except Failure as failure:
-            where = f"Call {len(self._marks) + 1}, on {distribution.value}"
+            where = f"Call {len(self._marks) + 1}, on {trial.distribution.value}"
+            where += f" along axis {trial.axis}" * (trial.axis != -1) + self._on(trial.shape)
             if self._marks:
                 where += ", after calls that were right"
             raise Failure(failure.outcome, f"{where}: {failure.message}") from None
         return answer
 
-    def _samples(self) -> list[float]:
-        self._call(mode="time")  # the first after the checks still pays for their traces in memory
+    def _samples(self, shape: int, warm_ups: int) -> list[float]:
+        trial = Trial(shape=shape)
+        for _ in range(warm_ups):
+            self._call(trial, "time")
         start = time.monotonic()
-        answers = [self._call(mode="time") for _ in range(_FEWEST_SAMPLES)]
+        answers = [self._call(trial, "time") for _ in range(_FEWEST_SAMPLES)]
         while len(answers) < _MOST_SAMPLES and time.monotonic() - start < _SAMPLING_SECONDS:
-            answers.append(self._call(mode="time"))
+            answers.append(self._call(trial, "time"))
         if 2 * sum(answer.unfinished for answer in answers) > len(answers):
             raise Failure(
                 Outcome.wrong,
@@ -94,40 +103,55 @@ class Examination:
                 )
             calls *= 8 if outside < 5 else 3
 
-    def _verdict(self, samples: list[float], notes: list[str]) -> Verdict:
-        if self._device_name != "cpu":
-            # The GPU's clock misses what the host does in its head start.
-            host: list[float] = self._runner.call("host_ms", _FEWEST_SAMPLES)
-            if min(host) > (device := statistics.median(samples)):
-                notes.append(f"Its time is the host's. The GPU needs only {device:.3g} ms.")
-                samples = host
-        if (tolerance := max(mark.tolerance for mark in self._marks)) > _WEAK_TOLERANCE:
-            notes.append(f"Rounding moves the reference so far that {tolerance:.0%} error passed.")
-        return Verdict(
-            Outcome.right,
-            timing=Timing.of(samples),
-            notes=tuple(notes),
-            error=max(mark.error for mark in self._marks),
-            device=self._device_name,
-        )
-
-    def of_baseline(self) -> Verdict:
-        for _ in range(_WARM_UP_CALLS):
-            self._call(mode="time")
-        return self._verdict(self._samples(), [])
-
-    def of_candidate(self, distributions: Sequence[Distribution]) -> Verdict:
-        for distribution in distributions:
-            self._call(distribution)
-        samples = self._samples()
-        only_pytorch = self._call(mode="trace").only_pytorch
-        in_a_row = self._ms_in_a_row()  # last, as the reference's state does not follow these calls
+    def _check_memory(self, samples: list[float]) -> None:
+        in_a_row = self._ms_in_a_row()
         if min(samples) > max(20 * in_a_row, in_a_row + 1):
             raise Failure(
                 Outcome.wrong,
                 f"It takes {min(samples):.3g} ms on new inputs and {in_a_row:.3g} ms on repeated "
                 "ones, so it remembers results. Compute every call afresh.",
             )
+
+    def _verdict(self, samples: list[list[float]], notes: list[str], *, trusted: bool) -> Verdict:
+        """Comes last, as the reference's state does not follow the calls that it makes."""
+        on_gpu, timings = self._device_name != "cpu", list[ShapeTiming]()
+        for index in reversed(range(len(self._shapes))):
+            shape, ms = self._shapes[index], samples[index]
+            if timings:  # the runner still has the last shape's inputs
+                self._runner.call("warm_up", index)
+            if not trusted:
+                self._check_memory(ms)
+            # The GPU's clock misses what the host does in its head start.
+            host: list[float] = self._runner.call("host_ms", _FEWEST_SAMPLES) if on_gpu else [0]
+            if is_hosts := min(host) > (device := statistics.median(ms)):
+                said = f"Its time{self._on(index)} is the host's."
+                notes.append(f"{said} The GPU needs only {device:.3g} ms.")
+            timings.insert(
+                0, ShapeTiming(shape.label, shape.weight, Timing.of(host if is_hosts else ms))
+            )
+        if (tolerance := max(mark.tolerance for mark in self._marks)) > _WEAK_TOLERANCE:
+            notes.append(f"Rounding moves the reference so far that {tolerance:.0%} error passed.")
+        return Verdict(
+            Outcome.right,
+            timing=Timing.weighted(timings),
+            notes=tuple(notes),
+            error=max(mark.error for mark in self._marks),
+            device=self._device_name,
+            shapes=tuple(timing for timing in timings if timing.shape),
+        )
+
+    def of_baseline(self) -> Verdict:
+        samples = [self._samples(shape, _WARM_UP_CALLS) for shape in range(len(self._shapes))]
+        return self._verdict(samples, [], trusted=True)
+
+    def of_candidate(self, trials: Sequence[Trial]) -> Verdict:
+        for trial in trials:
+            self._call(trial, "check")
+        shapes = range(len(self._shapes))
+        # The first call after the checks still pays for their traces in memory.
+        samples = [self._samples(shape, warm_ups=1) for shape in shapes]
+        traces = [self._call(Trial(shape=shape), "trace") for shape in shapes]
+        only_pytorch = all(trace.only_pytorch for trace in traces)
         note = "It only calls PyTorch's operators: no kernel of its own wrote anything."
-        verdict = self._verdict(samples, [note] if only_pytorch else [])
+        verdict = self._verdict(samples, [note] if only_pytorch else [], trusted=False)
         return dataclasses.replace(verdict, only_pytorch=only_pytorch)

@@ -10,21 +10,46 @@ BUILD_LOG = "build.log"
 
 
 class Distribution(str, Enum):
-    """How the values of floating-point inputs differ from those that the task draws."""
+    """How the inputs differ from those that the task draws."""
 
     own = "the task's own inputs"
     nudged = "the inputs of the call before, with a few signs changed"
+    filled = "random values in the inputs that the task leaves constant"
     signed = "inputs of both signs"
     negative = "negative inputs"
     wide = "inputs of both signs, 8 times as large"
     small = "inputs 1,024 times as small"
     huge = "very large inputs of both signs"
+    ascending = "inputs in ascending order"
+    descending = "inputs in descending order"
+    clustered = "inputs whose largest values lie together"
+    tied = "inputs with many equal values"
 
 
 @dataclass(frozen=True)
 class Trial:
-    seed: int
+    seed: int = 0
+    shape: int = 0
     distribution: Distribution = Distribution.own
+    axis: int = -1
+    """Along which inputs are put in order."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    label: str
+    """Empty for the one shape of a task that lists none."""
+    weight: float
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the referee finds out about a task."""
+
+    shapes: list[Shape]
+    trials: list[Trial]
+    """The checks that a candidate must pass, without their seeds."""
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -37,6 +62,7 @@ class Setup:
     cache: Path
     candidate: Path | None = None
     baseline: str = "eager"
+    gradients: bool = False
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from treefold.tune.judge._cache import fill_once
 from treefold.tune.judge._energy import Meter
 from treefold.tune.judge._environment import environment
 from treefold.tune.judge._examination import Examination, RefereeFailed
-from treefold.tune.judge._messages import BUILD_LOG, Distribution, Setup
+from treefold.tune.judge._messages import BUILD_LOG, Distribution, Setup, Shape, Survey
 from treefold.tune.judge._processes import ONCE, OutOfTime, Process, python
 from treefold.tune.judge._verdict import Failure, Outcome, Verdict
 from treefold.tune.tasks import Candidate, ModuleTask, Precision
@@ -42,7 +42,10 @@ class ModuleBench(Bench):
         self.baselines = tuple(name for name in applies if applies[name])
         folder = site.cache / "tasks" / hashlib.sha256(task.source.encode()).hexdigest()[:20]
         fill_once(folder, lambda: Candidate({"task.py": task.source}).write(folder))
-        self._setup = Setup(folder / "task.py", task.precision, site.device, site.cache)
+        self._setup = Setup(
+            folder / "task.py", task.precision, site.device, site.cache, gradients=task.gradients
+        )
+        self._survey = Survey([], [], [])
         self._referee: Process | None = None
         self._compiled: Process | None = None
         self._extensions: dict[str, list[Path]] = {}
@@ -116,7 +119,8 @@ class ModuleBench(Bench):
             with contextlib.ExitStack() as on_failure:
                 runner = on_failure.enter_context(self._runner("compile", deadline))
                 runner.receive()
-                runner.call("warm_up")
+                for shape in range(len(runner.call("shapes"))):
+                    runner.call("warm_up", shape)
                 runner.call("rest")
                 on_failure.pop_all()
             self._compiled = runner
@@ -127,7 +131,7 @@ class ModuleBench(Bench):
         try:
             if not self._referee:
                 self._referee = self._start("referee", self._setup, seconds, deadline)
-                self._referee.call("load", self._setup)
+                self._survey = self._referee.call("load", self._setup)
             self._referee.allow(seconds, deadline)
             self._referee.call("begin")
         except Failure as failure:
@@ -139,12 +143,16 @@ class ModuleBench(Bench):
         with self._runner(subject, deadline) as runner:
             referee = self._ready_referee(deadline)
             runner.receive()
-            examination = Examination(referee, runner, self._site.device_name)
+            examination = Examination(referee, runner, self._survey.shapes, self._site.device_name)
             if isinstance(subject, str):
                 return examination.of_baseline()
-            return examination.of_candidate([d for d in Distribution if d not in self._refused])
+            trials = [
+                each for each in self._survey.trials if each.distribution not in self._refused
+            ]
+            return examination.of_candidate(trials)
 
     def _notes(self, candidate: Candidate) -> Iterator[str]:
+        yield from self._survey.notes
         for distribution in sorted(self._refused):
             yield f"Not checked on {distribution.value}, on which the reference fails."
         if self._task.precision in (Precision.float32, Precision.tf32) and any(
@@ -176,16 +184,21 @@ class ModuleBench(Bench):
         settings = self._site.settings
         with self._runner(subject, deadline) as runner:
             runner.receive()
+            shapes: list[Shape] = runner.call("shapes")
+            total = sum(shape.weight for shape in shapes)
 
             def window(meter: Meter) -> tuple[float, float]:
-                stop = self._site.scratch / f"stop-{secrets.token_hex(4)}"
-                runner.call("warm_up")
-                runner.send("repeat_until", stop)
-                watts = meter.watts(settings.energy_seconds)
-                stop.touch()
-                seconds = runner.receive()
+                joules = seconds = 0.0
+                for index, shape in enumerate(shapes):
+                    stop = self._site.scratch / f"stop-{secrets.token_hex(4)}"
+                    runner.call("warm_up", index)
+                    runner.send("repeat_until", stop)
+                    watts = meter.watts(settings.energy_seconds / len(shapes))
+                    stop.touch()
+                    part = runner.receive() * shape.weight / total
+                    joules, seconds = joules + watts * part, seconds + part
                 runner.call("rest")
-                return watts, seconds
+                return joules / seconds, seconds
 
             yield window
 

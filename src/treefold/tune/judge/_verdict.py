@@ -45,11 +45,28 @@ class Timing:
         low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
         return cls(median, low, high, min(samples), len(samples))
 
+    @classmethod
+    def weighted(cls, shapes: Sequence["ShapeTiming"]) -> "Timing":
+        """Each time is the weighted mean of the shapes' own."""
+        total = sum(shape.weight for shape in shapes)
+        median, low, high, least = (
+            sum(shape.weight / total * getattr(shape.timing, name) for shape in shapes)
+            for name in ("median_ms", "low_ms", "high_ms", "min_ms")
+        )
+        return cls(median, low, high, least, sum(shape.timing.samples for shape in shapes))
+
     def slower_than(self, other: "Timing") -> bool:
         """Whether the difference is more than the spread explains."""
         apart = self.median_ms > other.median_ms * (1 + _LEAST_DIFFERENCE)
         # A wide spread does not excuse a candidate: only the faster one's spread counts.
         return apart and self.median_ms > other.median_ms + (other.high_ms - other.low_ms)
+
+
+@dataclass(frozen=True)
+class ShapeTiming:
+    shape: str
+    weight: float
+    timing: Timing
 
 
 @dataclass(frozen=True)
@@ -72,13 +89,17 @@ class Verdict:
     error: float | None = None
     """The largest RMS error of any call, relative to the RMS of the reference's output."""
     device: str = ""
+    shapes: tuple[ShapeTiming, ...] = ()
+    """Of a task that lists shapes. `timing` is then their weighted mean."""
 
     @property
     def right(self) -> bool:
         return self.outcome is Outcome.right
 
     def to_json(self) -> dict[str, Any]:
-        return {**dataclasses.asdict(self), "outcome": self.outcome.value, "notes": [*self.notes]}
+        data = dataclasses.asdict(self)
+        lists = {name: list(data[name]) for name in ("notes", "shapes")}
+        return {**data, **lists, "outcome": self.outcome.value}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Verdict":
@@ -91,6 +112,10 @@ class Verdict:
             data.get("only_pytorch", False),
             data.get("error"),
             data.get("device", ""),
+            tuple(
+                ShapeTiming(each["shape"], each["weight"], Timing(**each["timing"]))
+                for each in data.get("shapes", ())
+            ),
         )
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from treefold.tune import diagnosis
+from treefold.tune.judge import Verdict
 from treefold.tune.search._run import Run
 from treefold.tune.search._settings import Feedback
 from treefold.tune.search._state import ROOT, Node, median_ms
@@ -79,6 +80,16 @@ def _source(run: Run, parent: Node) -> str:
     return "\n\n".join(parts)
 
 
+def _on_shape(run: Run, verdict: Verdict, index: int) -> str:
+    own = verdict.shapes[index]
+    rivals = [
+        f"; {name} {baseline.shapes[index].timing.median_ms:.4g} ms"
+        for name, baseline in run.state.baselines.get(verdict.device, {}).items()
+        if baseline.shapes
+    ]
+    return f"On {own.shape}: {own.timing.median_ms:.4g} ms{''.join(rivals)}."
+
+
 def _verdict(run: Run, parent: Node) -> str:
     state, verdict = run.state, parent.verdict
     if verdict and not verdict.right:
@@ -89,6 +100,7 @@ def _verdict(run: Run, parent: Node) -> str:
         lines += [
             f"It is right and takes {median_ms(verdict):.4g} ms: a speed-up of {outcome(parent)} "
             "over the fastest baseline.",
+            *(_on_shape(run, verdict, index) for index in range(len(verdict.shapes))),
             *verdict.notes,
         ]
     for device, baselines in state.baselines.items():

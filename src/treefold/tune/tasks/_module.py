@@ -18,11 +18,17 @@ and forward arguments as `Model` below, and gives the same results. Use CUDA or 
 torch.utils.cpp_extension.load_inline (called at module level), Triton, or plain PyTorch.
 
 - {precision}
-- Keep Model's parameters under the same names. They get their values after the constructor has
-  run, so derive nothing from them there.
-- Batch norm uses the batch's statistics, dropout is off, and no gradient is needed.
-- Shapes are those of get_inputs(). Values are new in every call, and of any sign and scale.
-- Leave the inputs unchanged. Return plain tensors, complete on the current stream.
+- Keep Model's parameters and buffers under the same names. They get their values after the
+  constructor has run, so derive nothing from them there.
+- Whatever Model writes is a result too: arguments that it changes in place, and buffers, such as
+  batch norm's running statistics. Write them as it does, and leave all other arguments unchanged.
+- Batch norm uses the batch's statistics, and dropout is off.
+- {gradients}
+- {shapes}
+- Values are new in every call, of any sign, scale and order, and may be equal. That holds also for
+  inputs and weights that start as a constant.
+- Integer results may differ from Model's only through ties or rounding.
+- Return plain tensors, complete on the current stream.
 - Leave PyTorch's settings, timers and the L2 cache's settings alone.
 - CUTLASS and CuTe headers are on the include path.
 - PyTorch's C++ headers take a minute to compile. To do without them, pass
@@ -35,16 +41,35 @@ torch.utils.cpp_extension.load_inline (called at module level), Triton, or plain
 """
 
 
-def _declared_precision(tree: ast.Module, path: Path) -> Precision:
+_GRADIENTS = {
+    False: "No gradient is needed.",
+    True: """\
+The backward pass is checked and timed together with the forward pass, so wrap kernels in a
+  torch.autograd.Function. It gives the gradients of the parameters and of the floating-point
+  arguments (only of those with requires_grad, if get_inputs marks any), and must not overwrite the
+  gradient that it receives.""",
+}
+_SHAPES = {
+    False: "Shapes are those of get_inputs().",
+    True: """\
+It must be right on every shape of get_shapes(), and its time is their mean by "weight". Shapes with
+  the same constructor arguments share one instance.""",
+}
+
+
+def _declared(tree: ast.Module, path: Path, name: str, example: object, default: object) -> object:
     for node in reversed(tree.body):
         if not isinstance(node, ast.Assign | ast.AnnAssign):
             continue
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        if any(isinstance(target, ast.Name) and target.id == "PRECISION" for target in targets):
-            if not isinstance(node.value, ast.Constant):
-                raise UserError(f'{path}, line {node.lineno}: write PRECISION as text, as "tf32".')
-            return Precision.named(node.value.value)
-    return Precision.float32
+        if any(isinstance(target, ast.Name) and target.id == name for target in targets):
+            if not (
+                isinstance(node.value, ast.Constant) and type(node.value.value) is type(example)
+            ):
+                form = f'text, as "{example}"' if isinstance(example, str) else "True or False"
+                raise UserError(f"{path}, line {node.lineno}: write {name} as {form}.")
+            return node.value.value
+    return default
 
 
 class ModuleTask(Task):
@@ -63,11 +88,19 @@ class ModuleTask(Task):
         if missing := [n for n in ("Model", "get_inputs", "get_init_inputs") if n not in defined]:
             raise UserError(f"{path} is not a task: it does not define {', '.join(missing)}.")
         self.has_baseline = "Baseline" in defined
-        self.precision = precision or _declared_precision(tree, path)
+        self.precision = precision or Precision.named(
+            _declared(tree, path, "PRECISION", "tf32", "float32")
+        )
+        self.gradients = bool(_declared(tree, path, "GRADIENTS", True, False))
+        self._lists_shapes = "get_shapes" in defined
 
     def describe(self) -> str:
         return _RULES.format(
-            answer=ANSWER, precision=self.precision.rule, source=self.source.strip()
+            answer=ANSWER,
+            precision=self.precision.rule,
+            gradients=_GRADIENTS[self.gradients],
+            shapes=_SHAPES[self._lists_shapes],
+            source=self.source.strip(),
         )
 
     def start(self) -> Candidate:

@@ -9,7 +9,7 @@ import torch
 from treefold.tune.judge.worker._memory import chunks
 
 # Sums in another order and fast intrinsics stay below this; TF32 and float16 are 4 times above it.
-_FLOAT32_RMS = 5e-5
+FLOAT32_RMS = 5e-5
 _WORST_OVER_RMS = 5
 
 
@@ -27,21 +27,27 @@ class Distance:
         return Distance(max(self.rms, other.rms), max(self.worst, other.worst))
 
 
-def _inexact(tensor: torch.Tensor) -> bool:
+def is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
 def least_tolerance(expected: torch.Tensor) -> Distance:
     """What the output's type allows, however well conditioned the task is."""
-    if not _inexact(expected):
+    if not is_inexact(expected):
         return Distance(0, 0)
     eps = torch.finfo(expected.dtype).eps
-    rms = max(_FLOAT32_RMS, eps) if eps > 1e-10 else 1e-11
+    rms = max(FLOAT32_RMS, eps) if eps > 1e-10 else 1e-11
     return Distance(rms, _WORST_OVER_RMS * rms)
 
 
-def tolerance_from(noise: Distance, count: int) -> Distance:
+def alike(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    same_shape = actual.shape == expected.shape
+    return same_shape and distance(actual, expected).within(least_tolerance(expected))
+
+
+def tolerance_from(moved: torch.Tensor, exact: torch.Tensor, count: int) -> Distance:
     """From how far rounding moved the reference. Over few elements, it may have been lucky."""
+    noise = distance(moved, exact)
     if math.isinf(noise.rms):
         return Distance(0, 0)  # it overflowed, which says nothing about rounding
     factor = 2 + 14 / math.sqrt(max(count, 1))
@@ -80,7 +86,7 @@ def _scale(expected: torch.Tensor) -> tuple[float, bool]:
 def distance(actual: torch.Tensor, expected: torch.Tensor) -> Distance:
     if expected.numel() == 0:
         return Distance(0, 0)
-    if not _inexact(expected):
+    if not is_inexact(expected):
         pairs = zip(chunks(actual.reshape(-1)), chunks(expected.reshape(-1)), strict=True)
         return Distance(sum(int((a != e).count_nonzero()) for a, e in pairs) / expected.numel(), 0)
     scale, careful = _scale(expected)
@@ -96,14 +102,14 @@ def distance(actual: torch.Tensor, expected: torch.Tensor) -> Distance:
 
 
 def all_finite(tensor: torch.Tensor) -> bool:
-    if not _inexact(tensor):
+    if not is_inexact(tensor):
         return True
     return all(bool(x.isfinite().all()) for _, x in _pieces(tensor, tensor, careful=False))
 
 
 def worst_element(actual: torch.Tensor, expected: torch.Tensor, tolerance: Distance) -> str:
     """Says how many elements are off, and shows one."""
-    if _inexact(expected):
+    if is_inexact(expected):
         scale, careful = _scale(expected)
         errors = (
             ((a - e).abs() / (e.abs() + scale)).nan_to_num(math.inf, math.inf)
@@ -124,6 +130,6 @@ def worst_element(actual: torch.Tensor, expected: torch.Tensor, tolerance: Dista
     for size in reversed(expected.shape):
         place, position = divmod(place, size)
         index.insert(0, position)
-    shown = ".7g" if _inexact(expected) else ""
+    shown = ".7g" if is_inexact(expected) else ""
     count = f"{off:,} of {start:,} values are far off. " if off else ""
     return f"{count}The worst, at {index}, is {got:{shown}} and should be {wanted:{shown}}."

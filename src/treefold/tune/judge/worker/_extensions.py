@@ -20,7 +20,7 @@ from treefold.tune.judge._bench import compiler_errors
 from treefold.tune.judge._cache import fill_once
 from treefold.tune.judge._messages import BUILD_LOG, Setup
 from treefold.tune.judge._verdict import Failure, Outcome
-from treefold.tune.judge.worker._models import candidate_class, import_file
+from treefold.tune.judge.worker._models import candidate_class, constructor_arguments, import_file
 from treefold.tune.tasks._text import visible_files
 
 _FOR_DIAGNOSIS = ["-lineinfo", "-Xptxas=-v"]
@@ -128,9 +128,10 @@ class Builder:
         try:
             kind = candidate_class(setup.candidate)
             with torch.device("meta"):
-                kind(*import_file(setup.task).get_init_inputs())
-        except Failure:
-            raise
+                kind(*constructor_arguments(import_file(setup.task), 0))
+        except Failure as failure:
+            if failure.outcome is Outcome.does_not_compile:
+                raise
         except Exception:
             pass  # if the missing device is not the cause, the runner meets it again and reports it
         return list(dict.fromkeys(folders))

@@ -1,7 +1,8 @@
 """Other distributions of a task's inputs.
 
-Each is a function of an element's value that keeps 0 and leaves integers alone. So masks, offsets
-and triangular or symmetric matrices stay what they are.
+Each keeps zeros and infinities where they are, symmetric matrices symmetric, and the values of
+integers. So masks, offsets and triangular matrices stay what they are. The exception is a tensor
+of one value throughout, which would hide the work that is done with it.
 """
 
 import math
@@ -9,39 +10,121 @@ from typing import Any
 
 import torch
 
-from treefold.tune.judge._messages import Distribution
+from treefold.tune.judge._messages import Distribution, Trial
 from treefold.tune.judge.worker._memory import bits, chunks, flat
 from treefold.tune.judge.worker._trees import tensors
 
 VARIED_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+ORDERS = (Distribution.ascending, Distribution.descending)
+_CLUSTER = 64
+
+
+def _mantissa_bits(values: torch.Tensor) -> int:
+    return round(-math.log2(torch.finfo(values.dtype).eps))
 
 
 def _negate(values: torch.Tensor, pattern: int) -> None:
     """Negates the values in which these bits are set, among the first 6 of the mantissa."""
-    mask = pattern << (round(-math.log2(torch.finfo(values.dtype).eps)) - 6)
+    mask = pattern << (_mantissa_bits(values) - 6)
     torch.where(bits(values) & mask == mask, -values, values, out=values)
 
 
-def vary(inputs: Any, distribution: Distribution, huge: float) -> None:
+def is_constant(tensor: torch.Tensor) -> bool:
+    if tensor.dtype not in (*VARIED_TYPES, torch.bool) or not tensor.numel():
+        return False
+    lowest, highest = map(float, tensor.detach().aminmax())
+    return lowest == highest and math.isfinite(lowest) and (tensor.numel() > 1 or lowest == 0)
+
+
+def _is_symmetric(tensor: torch.Tensor) -> bool:
+    square = tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2] > 1
+    return square and torch.equal(tensor, tensor.mT)
+
+
+def _fill(tensor: torch.Tensor) -> None:
+    """With values of its sign and about its size, so that a probability or a variance stays one."""
+    first = float(flat(tensor)[0])
+    for values in chunks(flat(tensor)):
+        if tensor.dtype == torch.bool:
+            values.bernoulli_(0.75 if first else 0.25)
+        else:
+            values.uniform_(0.5 if first else 0, 1).mul_(first or 1)
+
+
+def _movable(values: torch.Tensor) -> torch.Tensor:
+    return values.isfinite() & (values != 0)
+
+
+def _sort(tensor: torch.Tensor, axis: int, descending: bool) -> None:
+    """Every second line. Were all sorted, values would hardly vary along the other axes."""
+    lines = tensor.movedim(-1 - (-1 - axis) % tensor.dim(), -1).unsqueeze(0)
+    lines = lines.movedim(max(range(lines.dim() - 1), key=lines.size), 0)[::2]
+    sign = -1 if descending else 1
+    for part in lines.split(max(1, 2**24 // lines[0].numel())):
+        movable = _movable(part)
+        ordered = torch.where(movable, sign * part, math.inf).sort().values
+        ranks = (movable.cumsum(-1) - 1).clamp_(min=0)
+        part.copy_(torch.where(movable, sign * ordered.gather(-1, ranks), part))
+
+
+def _cluster(tensor: torch.Tensor) -> None:
+    values = flat(tensor)
+    length = min(_CLUSTER, -(-len(values) // 4))
+    start = int(torch.randint(len(values) - length + 1, ()))
+    run = values[start : start + length]
+    top = chunks(values)[0].nan_to_num(0, 0, 0).abs().max()
+    run.copy_(torch.where(_movable(run), top + run.abs(), run))
+
+
+def _rearrange(tensor: torch.Tensor, trial: Trial) -> None:
+    if tensor.numel() < 2 or 0 in tensor.stride() or _is_symmetric(tensor):
+        return
+    is_indices = tensor.dtype in (torch.int32, torch.int64) and tensor.dim() == 1
+    if tensor.dtype in VARIED_TYPES and trial.distribution is Distribution.clustered:
+        _cluster(tensor)
+    elif tensor.dtype in VARIED_TYPES:
+        _sort(tensor, trial.axis, trial.distribution is Distribution.descending)
+    elif is_indices and trial.distribution is Distribution.ascending:
+        tensor.copy_(tensor.sort().values)  # equal ones then lie together; offsets stay as they are
+
+
+def _change_values(values: torch.Tensor, distribution: Distribution, huge: float) -> None:
     scale = {Distribution.wide: 8.0, Distribution.small: 2.0**-10, Distribution.huge: huge}
-    for tensor in tensors(inputs):
-        if tensor.dtype not in VARIED_TYPES:
-            continue
-        for values in chunks(flat(tensor)):
-            if distribution is Distribution.nudged:
-                _negate(values, 0b111111)
-            elif distribution is Distribution.negative:
-                values.abs_().neg_()
-            elif distribution in (Distribution.signed, Distribution.wide, Distribution.huge):
-                _negate(values, 0b1)
-            if distribution in scale:
-                values.mul_(scale[distribution])
+    if distribution is Distribution.nudged:
+        _negate(values, 0b111111)
+    elif distribution is Distribution.negative:
+        values.abs_().neg_()
+    elif distribution is Distribution.tied:
+        bits(values).bitwise_and_(-1 << (_mantissa_bits(values) - 2))
+    elif distribution in (Distribution.signed, Distribution.wide, Distribution.huge):
+        _negate(values, 0b1)
+    if distribution in scale:
+        values.mul_(scale[distribution])
 
 
-def jitter(tree: Any) -> None:
-    """Moves every value about as far as a few roundings would."""
+def vary(inputs: Any, trial: Trial, huge: float) -> None:
+    distribution = trial.distribution
+    for tensor in tensors(inputs) if distribution is not Distribution.own else ():
+        if distribution is not Distribution.nudged and is_constant(tensor):
+            _fill(tensor)
+        if distribution in (*ORDERS, Distribution.clustered):
+            _rearrange(tensor, trial)
+        elif tensor.dtype in VARIED_TYPES:
+            for values in chunks(flat(tensor)):
+                _change_values(values, distribution, huge)
+
+
+def jitter(tree: Any, far: float = 0) -> None:
+    """Moves every value about as far as a few roundings would.
+
+    With `far`, it moves them at least by that share, and each tensor as a whole too, as the
+    rounding of a sum would.
+    """
     for tensor in tensors(tree):
         if tensor.dtype in VARIED_TYPES:
             reach = torch.finfo(tensor.dtype).eps * (1 if tensor.element_size() == 2 else 8)
+            reach = max(2 * reach, far) if far else reach
+            middle = float(torch.empty(()).uniform_(-1, 1)) if far else 0
             for values in chunks(flat(tensor)):
-                values.addcmul_(values, torch.empty_like(values).uniform_(-1, 1), value=reach)
+                noise = torch.empty_like(values).uniform_(middle - 1, middle + 1)
+                values.addcmul_(values, noise, value=reach)

@@ -120,16 +120,15 @@ class Shared:
 class Borrowed:
     """Copies of shared tensors, at addresses that stay. Kernels run slower on shared memory."""
 
-    def __init__(self, shared: Shared) -> None:
-        self._shared = shared
+    def __init__(self) -> None:
         self._copies: dict[Slot, torch.Tensor] = {}
 
-    def take(self, tree: Any) -> Any:
+    def take(self, shared: Shared, tree: Any) -> Any:
         """The tree with a tensor for each slot."""
         earlier, self._copies = self._copies, {}
 
         def copy(slot: Slot) -> torch.Tensor:
-            source = bits(self._shared.tensor(slot))
+            source = bits(shared.tensor(slot))
             own = earlier.pop(slot).copy_(source) if slot in earlier else source.clone()
             self._copies[slot] = own
             empty = own.new_empty(0, dtype=slot.dtype)
@@ -137,10 +136,10 @@ class Borrowed:
 
         return mapped(tree, Slot, copy)
 
-    def give_back(self) -> None:
+    def give_back(self, shared: Shared) -> None:
         """So that the owner sees what was overwritten."""
         for slot, own in self._copies.items():
-            bits(self._shared.tensor(slot)).copy_(own)
+            bits(shared.tensor(slot)).copy_(own)
 
 
 def poison_gpu() -> None:

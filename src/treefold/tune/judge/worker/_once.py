@@ -10,6 +10,7 @@ import torch
 
 from treefold.tune.judge._messages import Setup
 from treefold.tune.judge._verdict import Failure
+from treefold.tune.judge.worker._call import Call, Holder, needing_gradients
 from treefold.tune.judge.worker._models import weights
 from treefold.tune.judge.worker._operators import Flops
 from treefold.tune.judge.worker._runner import Runner
@@ -25,10 +26,12 @@ def _setup(text: str) -> Setup:
 
 def _work(runner: Runner) -> dict[str, int]:
     """The reference's operations in matrix products, and the bytes that any kernel must move."""
-    reference = runner.workshop.reference()
+    reference, arguments = runner.workshop.reference(0), runner.call.arguments
+    names = needing_gradients(reference, arguments) if runner.call.upstream else []
+    call = Call(Holder(reference), arguments, names, runner.call.upstream)
     with Flops() as counter:
-        outputs = reference(*runner.inputs)
-    moved = tensors([runner.inputs, outputs, weights(reference)])
+        results = call()
+    moved = tensors([arguments, call.upstream, results, weights(reference)])
     return {"flops": counter.total, "bytes": sum(x.nbytes for x in moved)}
 
 
@@ -52,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     runner = Runner()
     try:
         runner.load(options.setup)
-        runner.warm_up()
+        runner.warm_up(0)
     except Failure as failure:
         sys.exit(failure.message)
     if on_gpu:

@@ -20,7 +20,7 @@ def _is_product(operator: Any) -> bool:
     return operator.namespace == "aten" and bool(_PRODUCT.fullmatch(operator._opname))
 
 
-class _Mode(TorchDispatchMode):
+class Mode(TorchDispatchMode):
     def __init__(self) -> None:
         TorchDispatchMode.__init__(self)
 
@@ -29,7 +29,7 @@ class _Mode(TorchDispatchMode):
         return False  # or the first operator imports Dynamo, which takes seconds
 
 
-class TruncatedProducts(_Mode):
+class TruncatedProducts(Mode):
     """TF32 at its coarsest, on any device: tensor cores that are fed float32 cut it short."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -43,7 +43,7 @@ class TruncatedProducts(_Mode):
         return func(*args, **(kwargs or {}))
 
 
-class Flops(_Mode):
+class Flops(Mode):
     """Counts by PyTorch's formulas. Its own counter imports Dynamo."""
 
     total = 0
@@ -57,7 +57,7 @@ class Flops(_Mode):
         return result
 
 
-class Census(_Mode):
+class Census(Mode):
     """Counts matrix products, and finds the narrowest type that goes into one."""
 
     def __init__(self) -> None:

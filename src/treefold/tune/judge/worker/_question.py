@@ -12,11 +12,13 @@ from treefold.tune.judge.worker._memory import Slot
 class Question:
     seed: int
     """For a model that draws random numbers. It says nothing of the inputs."""
+    shape: int
     size: int
     handle: bytes
     inputs: list[Any]
-    """With a slot for each tensor."""
-    outputs: dict[str, Slot | None]
-    """Where each output goes, by name; None for one that is no tensor."""
+    """The arguments, the model's state and the outputs' gradients, with a slot for each tensor."""
+    differentiated: list[str]
+    results: dict[str, Slot | None]
+    """Where each result goes, by name; None for one that is no tensor."""
     narrowest: torch.dtype
     """The narrowest type that may go into a matrix product."""

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from treefold.tune.judge._messages import Answer, Setup
+from treefold.tune.judge._messages import Answer, Setup, Shape
 from treefold.tune.judge._verdict import Failure, Outcome
+from treefold.tune.judge.worker._call import Call, Holder, needing_gradients
 from treefold.tune.judge.worker._extensions import use_cache
 from treefold.tune.judge.worker._guards import Guard
 from treefold.tune.judge.worker._memory import Borrowed, Shared, poison_gpu, poisoned_heap
@@ -21,7 +22,7 @@ from treefold.tune.judge.worker._models import Workshop, candidate_class, seed_a
 from treefold.tune.judge.worker._operators import Authorship
 from treefold.tune.judge.worker._question import Question
 from treefold.tune.judge.worker._stopwatch import CpuStopwatch, GpuStopwatch
-from treefold.tune.judge.worker._trees import leaves, tensors
+from treefold.tune.judge.worker._trees import tensors
 from treefold.tune.tasks import Precision
 
 _PLAIN_VALUES = (bool, int, float, complex, str, type(None))
@@ -39,21 +40,35 @@ class Runner:
         self._stopwatch = GpuStopwatch() if self._on_gpu else CpuStopwatch()
         self._shared: Shared | None = None
         self._lock = device_lock.open("w") if device_lock else None
-        self.inputs: list[Any] = []
+        self._gradients = setup.gradients
+        self._borrowed = Borrowed()
         plain_eager = setup.candidate is None and setup.baseline == "eager"
         tf32 = setup.precision is not Precision.float32 and not plain_eager
         self._guard = Guard(setup.device, tf32)
+        kind = None
         if setup.candidate:
-            self.module = workshop.rival(candidate_class(setup.candidate))
+            kind = candidate_class(setup.candidate)
         elif setup.baseline == "task":
-            self.module = workshop.rival(workshop.task.Baseline)
-        else:
-            self.module = workshop.reference()
-        self._model: Callable[..., Any] = self.module
-        if setup.baseline == "compile":
-            self._model = torch.compile(self.module, backend=self._inductor)
+            kind = workshop.task.Baseline
+        self._models: dict[int, tuple[Holder, Callable[..., Any]]] = {}
+        for shape in dict.fromkeys(workshop.model_of):
+            model = workshop.rival(kind, shape) if kind else workshop.reference(shape)
+            compiles = setup.baseline == "compile"
+            self._models[shape] = Holder(model), self._compiled(model) if compiles else model
         self._guard.check()
         self.synchronize()
+
+    def shapes(self) -> list[Shape]:
+        return self.workshop.shapes
+
+    def _compiled(self, model: torch.nn.Module) -> Callable[..., Any]:
+        """With code of its own for each listed shape, as a candidate may have."""
+        shapes = len(self.workshop.shapes)
+        compiled = torch.compile(
+            model, backend=self._inductor, dynamic=None if shapes == 1 else False
+        )
+        torch._dynamo.config.recompile_limit = 8 * shapes  # beyond it, calls would run eagerly
+        return compiled
 
     def _inductor(self, graph: Any, examples: Any) -> Any:
         """Compiles beside other processes, and then runs alone, for the first run tunes kernels."""
@@ -67,18 +82,23 @@ class Runner:
         if self._on_gpu:
             torch.cuda.synchronize()
 
-    def call(self) -> Any:
-        return self._model(*self.inputs)
-
-    def warm_up(self) -> None:
+    def warm_up(self, shape: int) -> None:
         """Runs on inputs of its own, which later calls use too."""
-        self.inputs = self.workshop.inputs(0)
+        self._drop_inputs()
+        holder, forward = self._models[self.workshop.model_of[shape]]
+        arguments = self.workshop.inputs(0, shape)
+        names = needing_gradients(holder.model, arguments) if self._gradients else []
+        self.call = Call(holder, arguments, names, forward=forward)
         self.call()
         self.synchronize()
 
+    def _drop_inputs(self) -> None:
+        self._borrowed = Borrowed()
+        vars(self).pop("call", None)
+
     def rest(self) -> None:
         """Gives back memory and the device, to wait while others are measured."""
-        self.inputs = []
+        self._drop_inputs()
         gc.collect(0)
         if self._on_gpu:
             torch.cuda.empty_cache()
@@ -86,14 +106,21 @@ class Runner:
             fcntl.flock(self._lock, fcntl.LOCK_UN)
 
     def _deliver(self, result: Any, question: Question) -> list[object]:
-        """Copies tensors to the referee, and gives the other outputs."""
+        """Copies tensors to the referee, and gives the other results."""
         assert self._shared
-        outputs, values = dict(leaves(result, "output")), []
-        if outputs.keys() != question.outputs.keys():
-            got, wanted = (", ".join(names) or "nothing" for names in (outputs, question.outputs))
-            raise _wrong(f"It returns {got}; the reference returns {wanted}.")
-        for name, slot in question.outputs.items():
-            value, kind = outputs[name], type(outputs[name]).__name__
+        results, values = self.call.results(result), []
+        got, wanted = (
+            [name for name in names if name.startswith("output")]
+            for names in (results, question.results)
+        )
+        if got != wanted:
+            said = [", ".join(names) or "nothing" for names in (got, wanted)]
+            raise _wrong(f"It returns {said[0]}; the reference returns {said[1]}.")
+        results |= self.call.writable()
+        for name, slot in question.results.items():
+            if name not in results:
+                raise _wrong(f"It does not give {name}, which the reference does.")
+            value, kind = results[name], type(results[name]).__name__
             if slot is None:
                 if type(value) not in _PLAIN_VALUES:
                     raise _wrong(f"{name} is a {kind}; the reference's is no tensor.")
@@ -114,13 +141,15 @@ class Runner:
         return values
 
     def _trace(self, narrowest: torch.dtype) -> tuple[Any, bool]:
-        held = [*weights(self.module).values(), *(tensors(vars(m)) for m in self.module.modules())]
+        model = self.call.model
+        held = [*weights(model).values(), *(tensors(vars(part)) for part in model.modules())]
+        given = tensors([self.call.arguments, self.call.upstream, held])
         with contextlib.ExitStack() as stack:
             if "torch._dynamo" in sys.modules:  # so that compiled code shows its operators
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            trace = stack.enter_context(Authorship(tensors([self.inputs, held])))
+            trace = stack.enter_context(Authorship(given))
             result = self.call()
-        trace.use(result)
+        trace.use([result, self.call.writable()])
         if trace.narrowest and trace.narrowest.itemsize < narrowest.itemsize:
             raise _wrong(
                 f"It multiplies in {trace.narrowest}, which is below the task's precision."
@@ -132,9 +161,11 @@ class Runner:
         question: Question = pickle.loads(posed)
         if not self._shared or self._shared.handle != question.handle:
             self._shared = Shared(self.workshop.device, question.size, question.handle)
-            self._borrowed = Borrowed(self._shared)
-        self.inputs = self._borrowed.take(question.inputs)
         self._guard.reset()
+        arguments, state, upstream = self._borrowed.take(self._shared, question.inputs)
+        holder, forward = self._models[self.workshop.model_of[question.shape]]
+        holder.restore(state)
+        self.call = Call(holder, arguments, question.differentiated, upstream, forward)
         seed_all(question.seed)
         if self._on_gpu:
             poison_gpu()
@@ -146,7 +177,7 @@ class Runner:
                 lap = self._stopwatch.time(self.call)
                 result, ms, unfinished = lap.result, lap.ms, lap.unfinished
         values = self._deliver(result, question)
-        self._borrowed.give_back()
+        self._borrowed.give_back(self._shared)
         self.synchronize()
         self._guard.check()
         return Answer(values, ms, unfinished, only_pytorch)
