@@ -1,4 +1,5 @@
 add_library(treefold_tune STATIC
+  diagnosis/addresses.cpp
   diagnosis/csv.cpp
   diagnosis/diagnosis.cpp
   diagnosis/execution_tools.cpp

@@ -55,12 +55,12 @@ void bind_profile(const nb::module_& module) {
       .def(nb::init<>())
       .def(
           "read",
-          [](Profile& profile, std::string_view text) {
+          [](Profile& profile, std::string_view text, const std::vector<Cells>& rows) {
             // One file may be a build log followed by a listing.
             const bool log = read_ptxas_log(text, profile);
-            return read_ncu_csv(text, profile) || read_sass(text, profile) || log;
+            return read_ncu_csv(rows, profile) || read_sass(text, profile) || log;
           },
-          "text"_a)
+          "text"_a, "rows"_a)
       .def("finish", &Profile::finish)
       .def_ro("kernels", &Profile::kernels)
       .def_rw("events", &Profile::events)

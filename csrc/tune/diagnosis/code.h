@@ -75,6 +75,8 @@ struct Instruction {
 
   double blame = 0;               // samples, with waits for data moved to what fetches the data
   bool multiplies_loads = false;  // a multiply-add of two values from memory
+  double waste = 1;      // by its address alone: sectors or passes, over those that it needs
+  bool rereads = false;  // it loads what other threads load too
 
   [[nodiscard]] double stalled(Stall stall) const { return stalls[static_cast<size_t>(stall)]; }
   [[nodiscard]] int lane_bytes() const;  // of a load or a store
@@ -90,5 +92,8 @@ void guess_executions(Code& code);
 
 // Follows registers from the instructions that write them, for `blame` and `multiplies_loads`.
 void follow_registers(Code& code);
+
+// Follows the arithmetic of addresses, for `waste` and `rereads`.
+void follow_addresses(Code& code);
 
 }  // namespace treefold::tune

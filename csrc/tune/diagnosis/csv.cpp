@@ -38,31 +38,7 @@ char decimal_mark_of(std::string_view cell) {
   return ends_in_three && last <= 3 && cell[0] != '0' ? kEither : mark;
 }
 
-size_t closing_quote(std::string_view line, char separator) {
-  for (size_t at = line.find('"', 1); at != kNowhere; at = line.find('"', at + 1)) {
-    const size_t next = line.find_first_not_of(' ', at + 1);
-    if (next == kNowhere || line[next] == separator) return at;
-  }
-  return line.size();
-}
-
 }  // namespace
-
-Cells split_cells(std::string_view line, char separator) {
-  Cells cells;
-  while (!line.empty()) {
-    line.remove_prefix(std::min(line.find_first_not_of(' '), line.size()));
-    if (line.starts_with('"')) {
-      const size_t end = closing_quote(line, separator);
-      cells.push_back(trimmed(line.substr(1, end - 1)));
-      line.remove_prefix(end);
-      take_until(line, separator);
-    } else {
-      cells.push_back(take_until(line, separator));
-    }
-  }
-  return cells;
-}
 
 void Numbers::learn_from(std::string_view cell) {
   // A compute capability, such as 9.0, has a point in every locale.

@@ -1,16 +1,10 @@
-// Cells, numbers and units, as ncu writes them in any locale and as spreadsheets save them again.
+// Numbers and units, as ncu writes them in any locale and as spreadsheets save them again.
 #pragma once
 
 #include <optional>
 #include <string_view>
-#include <vector>
 
 namespace treefold::tune {
-
-using Cells = std::vector<std::string_view>;
-
-// ncu does not escape the quotes in a line of source, so a quote closes a cell only at its end.
-Cells split_cells(std::string_view line, char separator);
 
 // A number such as "1,024" is read by the decimal mark that the file's other numbers show.
 class Numbers {

@@ -81,6 +81,27 @@ Result division(const Subject& subject) {
       !subject.kernel.counted};
 }
 
+Result special_functions(const Subject& subject) {
+  // Reciprocals belong to divisions, and a kernel with products overlaps the two.
+  const Measure special = [](const Instruction& at) {
+    return at.opcode.starts_with("MUFU") && !at.opcode.starts_with("MUFU.RCP");
+  };
+  Load load = subject.roofline.load;
+  const bool measured = subject.roofline.measured;
+  const double share = measured ? load.special : subject.time_share(special);
+  if (share < 0.6 || subject.instruction_share(special) < 0.1 || subject.uses_tensor_cores()) {
+    return {};
+  }
+  load.special = 0;
+  return Finding{
+      "The special function unit is the limit",
+      {"Exponentials, logarithms, roots and sines take " + subject.shares(special) + "."},
+      subject.lines(subject.cost(special)),
+      "That unit runs at an eighth of the float32 rate. Compute fewer: keep what does not change, "
+      "step by a recurrence or an identity, or give some to a polynomial on the float32 cores.",
+      measured ? load.most_gain() : gain_without(share)};
+}
+
 Result divergence(const Subject& subject) {
   const double executed = subject.sum(&Instruction::executed);
   const double lanes = subject.kernel.counted
@@ -133,6 +154,11 @@ std::vector<Tool> execution_tools() {
   return {
       {"float64", "float64 arithmetic on narrower data", {"ncu", "sass"}, computing, float64},
       {"division", "Exact divisions and remainders", {"ncu", "sass"}, computing, division},
+      {"special-functions",
+       "Exponentials, roots and sines as the limit",
+       {"ncu", "sass"},
+       computing,
+       special_functions},
       {"divergence", "Warps whose lanes take different paths", {"ncu"}, computing, divergence},
       {"barriers", "Warps that wait at barriers", {"ncu"}, {kMemory, kLatency, kMixed}, barriers},
   };

@@ -42,7 +42,39 @@ double gain_without_clog(double share) {
   return share >= kClogging ? kUnlimited : gain_without(share);
 }
 
+// Without counters. Waste under `least` is common in good kernels.
+Result wasteful_addresses(const Subject& subject, const Measure& accesses, double least,
+                          Finding finding, std::string_view what) {
+  const Measure waste = [&](const Instruction& at) {
+    return at.waste >= least ? accesses(at) * (at.waste - 1) : 0;
+  };
+  const Measure lost = subject.cost(waste);
+  const double all = subject.sum(subject.cost([](const Instruction&) { return 1; }));
+  if (subject.sum(lost) <= 0.5 * all) return {};
+  const double worst = std::ranges::max_element(subject.kernel.code, {}, lost)->waste;
+  finding.evidence = {"To judge by its addresses, a warp takes " + rounded(worst) + " times the " +
+                          std::string(what),
+                      subject.worst(lost)};
+  finding.source = subject.lines(lost);
+  finding.gain = 1 + subject.sum(lost) / all;
+  finding.estimated = true;
+  return finding;
+}
+
 Result uncoalesced(const Subject& subject) {
+  Finding finding{
+      "Global memory accesses are not coalesced",
+      {},
+      {},
+      "Let neighbouring lanes take neighbouring addresses: give threadIdx.x the contiguous axis, "
+      "or load 16 bytes a lane. If reading and writing need different orders, pass a tile through "
+      "shared memory."};
+  if (!subject.kernel.counted && ideal_sectors(subject) <= 0) {
+    // L1 absorbs the waste of lanes that each read one vector's four values singly.
+    return wasteful_addresses(subject, any_of({kGlobalLoad, kGlobalStore}), 5, finding,
+                              "32-byte sectors that its data fills, if no stride among the "
+                              "kernel's arguments is 1.");
+  }
   const double waste = sector_waste(subject);
   if (waste < 1.2) return {};
   const double ideal = ideal_sectors(subject);
@@ -51,22 +83,29 @@ Result uncoalesced(const Subject& subject) {
   const double lines = total(subject, &Instruction::cache_lines, "memory_l1_tag_requests_global");
   // At worst a needless sector is read from DRAM and written back.
   const double most_lost = subject.dram_share(2 * (waste - 1) * ideal * kSectorBytes);
-  return Finding{
-      "Global memory accesses are not coalesced",
-      {"Warps touch " + rounded(waste, 1) + " times the 32-byte sectors that their data fills.",
-       subject.worst(excess)},
-      subject.lines(excess),
-      "Let neighbouring lanes take neighbouring addresses: give threadIdx.x the contiguous axis, "
-      "or load 16 bytes a lane. If reading and writing need different orders, pass a tile through "
-      "shared memory.",
-      std::min({std::max(waste, 4 * lines / ideal), gain_without(most_lost),
-                without_extra_traffic(subject).most_gain()})};
+  finding.evidence = {
+      "Warps touch " + rounded(waste, 1) + " times the 32-byte sectors that their data fills.",
+      subject.worst(excess)};
+  finding.source = subject.lines(excess);
+  finding.gain = std::min({std::max(waste, 4 * lines / ideal), gain_without(most_lost),
+                           without_extra_traffic(subject).most_gain()});
+  return finding;
 }
 
 Result bank_conflicts(const Subject& subject) {
+  Finding finding{
+      "Shared memory has bank conflicts",
+      {},
+      {},
+      "Lanes of a warp meet in one of the 32 banks of 4 bytes. Pad each row of the array by the "
+      "width of one access, or swizzle: XOR the column with the row."};
   const double passes = total(subject, &Instruction::wavefronts, "memory_l1_wavefronts_shared");
   const double ideal =
       total(subject, &Instruction::ideal_wavefronts, "memory_l1_wavefronts_shared_ideal");
+  if (!subject.kernel.counted && ideal <= 0) {
+    return wasteful_addresses(subject, any_of({kSharedLoad, kSharedStore}), 4, finding,
+                              "passes that it needs.");
+  }
   if (ideal <= 0 || passes - ideal < 0.1 * passes) return {};
   const Measure excess = [](const Instruction& at) { return at.wavefronts - at.ideal_wavefronts; };
   // A multiprocessor's shared memory makes one pass a cycle.
@@ -77,14 +116,12 @@ Result bank_conflicts(const Subject& subject) {
       [&](const Instruction& at) { return at.wavefronts > 0 ? excess(at) / at.wavefronts : 0; });
   Load load = subject.roofline.load;
   load.l1 -= lost;
-  return Finding{
-      "Shared memory has bank conflicts",
-      {"Accesses take " + rounded(passes / ideal, 1) + " times the passes that they need.",
-       subject.worst(excess)},
-      subject.lines(excess),
-      "Lanes of a warp meet in one of the 32 banks of 4 bytes. Pad each row of the array by the "
-      "width of one access, or swizzle: XOR the column with the row.",
-      std::min(gain_without(std::max(lost * load.unevenness, waited)), load.most_gain())};
+  finding.evidence = {
+      "Accesses take " + rounded(passes / ideal, 1) + " times the passes that they need.",
+      subject.worst(excess)};
+  finding.source = subject.lines(excess);
+  finding.gain = std::min(gain_without(std::max(lost * load.unevenness, waited)), load.most_gain());
+  return finding;
 }
 
 Result spills(const Subject& subject) {
@@ -169,6 +206,29 @@ Result narrow_loads(const Subject& subject) {
       !counted};
 }
 
+// Where counters are at hand, cache_traffic says this from them.
+Result no_reuse(const Subject& subject) {
+  const double loads = subject.executed(any_of({kGlobalLoad}));
+  const double products = subject.executed(&Instruction::multiplies_loads);
+  const Measure again = &Instruction::rereads;
+  // A dot product, or a product with a vector, must read half its values from DRAM anyway.
+  if (subject.roofline.measured || products < 8 || loads < products ||
+      subject.executed(again) < 0.8 * loads) {
+    return {};
+  }
+  constexpr double kUsesInATile = 8;
+  return Finding{
+      "Each product loads its operands from global memory again",
+      {"There are " + rounded(loads / products, 1) +
+           " global loads for each multiply-add, of values that other threads load too.",
+       "They take " + subject.shares(again) + "."},
+      subject.lines(subject.cost(again)),
+      "Load a tile into shared memory once for the block, and let each thread compute several "
+      "results from values in its registers. For a matrix product, use the tensor cores or cuBLAS.",
+      gain_without(subject.time_share(again) * (1 - 1 / kUsesInATile)),
+      true};
+}
+
 Result memory_latency(const Subject& subject) {
   const double share = subject.stall_share(Stall::kGlobalData);
   if (share < 0.3 || subject.runs({kAsyncMma})) return {};
@@ -209,10 +269,14 @@ std::vector<Tool> memory_tools() {
   return {
       {"uncoalesced",
        "Warps that touch more sectors than their data fills",
-       {"ncu"},
+       {"ncu", "sass"},
        waiting,
        uncoalesced},
-      {"bank-conflicts", "Lanes that meet in a bank of shared memory", {"ncu"}, {}, bank_conflicts},
+      {"bank-conflicts",
+       "Lanes that meet in a bank of shared memory",
+       {"ncu", "sass"},
+       {},
+       bank_conflicts},
       {"spills",
        "Registers and arrays that live in local memory",
        {"ncu", "sass", "ptxas"},
@@ -224,6 +288,7 @@ std::vector<Tool> memory_tools() {
        {"ncu", "sass"},
        waiting,
        narrow_loads},
+      {"no-reuse", "Products that reload their operands", {"sass"}, waiting, no_reuse},
       {"memory-latency",
        "Too few loads in flight",
        {"ncu"},

@@ -1,4 +1,4 @@
-// Reads ncu's CSV pages, from amid whatever else ncu and the program printed.
+// Reads the rows of ncu's CSV pages, from amid whatever else ncu and the program printed.
 #include <algorithm>
 #include <cmath>
 #include <stdexcept>
@@ -56,27 +56,9 @@ constexpr std::pair<std::string_view, double Instruction::*> kCounters[] = {
     {"# Samples", &Instruction::samples},
 };
 
-// That of the first header; none if there is no header.
-char find_separator(std::string_view text) {
-  while (!text.empty()) {
-    const std::string_view line = take_until(text, '\n');
-    if (!contains_any(line, {"Kernel Name", "Function Name", "Address"})) continue;
-    for (const char separator : {',', ';', '\t'}) {
-      const Cells cells = split_cells(line, separator);
-      if (cells.size() > 1 && std::ranges::any_of(cells, [](std::string_view cell) {
-            return cell == "Kernel Name" || cell == "Function Name" || cell == "Address";
-          })) {
-        return separator;
-      }
-    }
-  }
-  return 0;
-}
-
-Numbers learn_numbers(std::string_view text, char separator) {
+Numbers learn_numbers(const std::vector<Cells>& rows) {
   Numbers numbers;
-  while (!text.empty()) {
-    const Cells cells = split_cells(take_until(text, '\n'), separator);
+  for (const Cells& cells : rows) {
     if (cells.size() < 4) continue;  // the program's own output
     for (const std::string_view cell : cells) numbers.learn_from(cell);
   }
@@ -229,17 +211,10 @@ class NcuReader {
 
 }  // namespace
 
-bool read_ncu_csv(std::string_view text, Profile& profile) {
-  const char separator = find_separator(text);
-  if (separator == 0) return false;
-  NcuReader reader(profile, learn_numbers(text, separator));
-  for (long number = 1; !text.empty(); ++number) {
-    // Not trimmed, for a row of units starts with empty cells and tabs may separate them.
-    const std::string_view line = text.substr(0, text.find('\n'));
-    take_until(text, '\n');
-    reader.read_row(split_cells(line.substr(0, line.find_last_not_of('\r') + 1), separator),
-                    number);
-  }
+bool read_ncu_csv(const std::vector<Cells>& rows, Profile& profile) {
+  NcuReader reader(profile, learn_numbers(rows));
+  long number = 0;
+  for (const Cells& row : rows) reader.read_row(row, ++number);
   return reader.found();
 }
 

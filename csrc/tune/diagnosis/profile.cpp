@@ -11,6 +11,14 @@ namespace {
 
 double round_up(double value, double step) { return std::ceil(value / step) * step; }
 
+// That a multiprocessor holds, as in the toolkit's cuda_occupancy.h.
+double most_blocks(int64_t architecture) {
+  if (architecture == 75 || (architecture > 80 && architecture < 89)) return 16;
+  return architecture == 89 || architecture == 101 || architecture == 110 || architecture / 10 == 12
+             ? 24
+             : 32;
+}
+
 // The metrics of a launch that need no counters, by the rules of CUDA's occupancy calculator.
 Metrics launch_metrics(const Event& launch, const Device& device) {
   if (launch.blocks <= 0 || launch.block_threads <= 0 || device.shared_bytes <= 0) return {};
@@ -22,7 +30,8 @@ Metrics launch_metrics(const Event& launch, const Device& device) {
       std::floor(4 * std::floor(real(device.registers) / 4 / warp_registers) / warps);
   const double by_shared =
       std::floor(real(device.shared_bytes) / round_up(real(launch.shared_bytes) + 1024, 128));
-  const double resident = std::max(1.0, std::min({by_warps, by_registers, by_shared, 32.0}));
+  const double by_number = most_blocks(device.architecture);
+  const double resident = std::max(1.0, std::min({by_warps, by_registers, by_shared, by_number}));
   return {{"launch__grid_size", real(launch.blocks)},
           {"launch__block_size", real(launch.block_threads)},
           {"launch__sm_count", real(device.multiprocessors)},
@@ -31,7 +40,7 @@ Metrics launch_metrics(const Event& launch, const Device& device) {
           {"launch__occupancy_limit_warps", by_warps},
           {"launch__occupancy_limit_registers", by_registers},
           {"launch__occupancy_limit_shared_mem", by_shared},
-          {"launch__occupancy_limit_blocks", 32},
+          {"launch__occupancy_limit_blocks", by_number},
           {"sm__maximum_warps_per_active_cycle_pct",
            100 * resident * warps * 32 / std::max(real(device.threads), 1.0)},
           {std::string(kDuration), launch.seconds}};
@@ -130,7 +139,10 @@ void Profile::finish() {
     kernel.counted_launches.clear();
     kernel.counted_codes.clear();
     if (kernel.architecture <= 0) kernel.architecture = static_cast<int32_t>(device.architecture);
-    if (!kernel.counted) guess_executions(kernel.code);
+    if (!kernel.counted) {
+      guess_executions(kernel.code);
+      follow_addresses(kernel.code);
+    }
     follow_registers(kernel.code);
   }
 }

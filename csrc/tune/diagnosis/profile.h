@@ -108,10 +108,12 @@ class Profile {
   std::unordered_map<std::string, std::vector<Namesake>> by_outline_;
 };
 
-// Each returns whether the text held anything of its kind, and throws std::invalid_argument if
+using Cells = std::vector<std::string_view>;  // of one line of CSV
+
+// Each returns whether it was given anything of its kind, and throws std::invalid_argument if
 // that is damaged.
-bool read_ncu_csv(std::string_view text, Profile& profile);  // the raw, details or source page
-bool read_sass(std::string_view text, Profile& profile);     // of nvdisasm or cuobjdump
+bool read_ncu_csv(const std::vector<Cells>& rows, Profile& profile);  // raw, details or source
+bool read_sass(std::string_view text, Profile& profile);              // of nvdisasm or cuobjdump
 bool read_ptxas_log(std::string_view text, Profile& profile);
 
 }  // namespace treefold::tune

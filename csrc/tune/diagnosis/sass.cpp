@@ -24,7 +24,7 @@ class SassReader {
       read_instruction(line);
     } else if (line.starts_with("//## File")) {
       read_source_line(line);
-    } else if (line.starts_with(".section")) {
+    } else if (line.substr(0, line.find_first_of(" \t")) == ".section") {  // not .sectionflags
       start_function(between(line, ".text.", ","));
     } else if (line.starts_with("Function :")) {
       start_function(trimmed(between(line, ":", "\n")));

@@ -26,13 +26,13 @@ Function : _Z4loopPf
 )";
 
 constexpr std::string_view kPages = R"csv(==PROF== Connected
-"ID","Kernel Name","CC","gpu__time_duration.sum","launch__grid_size"
-"","","","us",""
-"0","loop(float *)","9.0","1,234.5","7"
-"Kernel Name","loop(float *)",
-"Address","Source","# Samples","Instructions Executed","stall_long_sb"
-"0x100","LDL R2, [R1]","10","5","0"
-"0x110","@P0 FADD R3, R2, R2","200","5","190"
+ID|Kernel Name|CC|gpu__time_duration.sum|launch__grid_size
+|||us|
+0|loop(float *)|9.0|1,234.5|7
+Kernel Name|loop(float *)|
+Address|Source|# Samples|Instructions Executed|stall_long_sb
+0x100|LDL R2, [R1]|10|5|0
+0x110|@P0 FADD R3, R2, R2|200|5|190
 ptxas info    : Compiling entry function '_Z4loopPf' for 'sm_90a'
 ptxas info    : Function properties for _Z4loopPf
     8 bytes stack frame, 4 bytes spill stores, 4 bytes spill loads
@@ -40,7 +40,14 @@ ptxas info    : Function properties for _Z4loopPf
 
 Profile profile_of(std::string_view text) {
   Profile profile;
-  read_ncu_csv(text, profile);
+  std::vector<Cells> rows;
+  for (std::string_view rest = text; !rest.empty();) {
+    Cells& cells = rows.emplace_back();
+    for (std::string_view line = take_until(rest, '\n'); !line.empty();) {
+      cells.push_back(take_until(line, '|'));
+    }
+  }
+  read_ncu_csv(rows, profile);
   read_sass(text, profile);
   read_ptxas_log(text, profile);
   profile.finish();
@@ -81,6 +88,41 @@ TEST(Diagnosis, LoopsWeighMoreAndRarePathsNothing) {
   EXPECT_FALSE(code.at(2).multiplies_loads);
 }
 
+constexpr std::string_view kAddresses = R"(
+Function : strides
+/*0000*/ S2R R0, SR_TID.X ;
+/*0010*/ HFMA2.MMA R1, -RZ, RZ, 0, 2.384185791015625e-07 ;
+/*0020*/ IMAD.WIDE R2, R0, R1, c[0x0][0x160] ;
+/*0030*/ LDG.E R4, [R2.64] ;
+/*0040*/ IMAD R5, R0, c[0x0][0x170], RZ ;
+/*0050*/ LEA R6, P0, R5, c[0x0][0x168], 0x2 ;
+/*0060*/ STG.E [R6.64], R4 ;
+/*0070*/ IMAD.WIDE R8, R4, 0x80, R2 ;
+/*0080*/ LDG.E R9, [R8.64] ;
+/*0090*/ SHF.L.U32 R7, R0, 0x5, RZ ;
+/*00a0*/ LDS R9, [R7.X4+0x10] ;
+/*00b0*/ LDS.128 R12, [R7] ;
+/*00c0*/ LOP3.LUT R7, R7, R0, RZ, 0x3c, !PT ;
+/*00d0*/ LDS R9, [R7.X4] ;
+/*00e0*/ LDS R9, [R5.X4] ;
+/*00f0*/ @P0 BRA 0x120 ;
+/*0100*/ SHF.L.U32 R0, R0, 0x5, RZ ;
+/*0110*/ BRA 0x130 ;
+/*0120*/ LDS R9, [R0.X4] ;
+)";
+
+TEST(Diagnosis, AddressesShowTheirWaste) {
+  const Code code = profile_of(kAddresses).kernels.at(0).code;
+  EXPECT_EQ(code.at(3).waste, 1);    // neighbours
+  EXPECT_EQ(code.at(6).waste, 8);    // a row apart
+  EXPECT_EQ(code.at(8).waste, 1);    // depends on data
+  EXPECT_EQ(code.at(10).waste, 32);  // one bank
+  EXPECT_EQ(code.at(11).waste, 2);   // eight lanes at a time, 32 bytes apart
+  EXPECT_EQ(code.at(13).waste, 1);   // swizzled
+  EXPECT_EQ(code.at(14).waste, 1);   // the pitch is an argument
+  EXPECT_EQ(code.at(18).waste, 1);   // the shift is in the other arm
+}
+
 TEST(Diagnosis, AWaitIsBlamedOnTheLoad) {
   const Profile profile = profile_of(kPages);
   ASSERT_EQ(profile.kernels.size(), 1);
@@ -94,7 +136,7 @@ TEST(Diagnosis, DamagedTextIsReadOrRefused) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   int read = 0;
   for (int trial = 0; trial < 3000; ++trial) {
-    std::string text = std::string(kPages) + std::string(kListing);
+    std::string text = std::string(kPages) + std::string(kListing) + std::string(kAddresses);
     for (int edit = 0; edit < 6; ++edit) {
       const std::string piece = text.substr(random() % text.size(), random() % 12);
       text.replace(random() % text.size(), random() % 12, piece);

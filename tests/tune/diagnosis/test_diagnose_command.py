@@ -110,7 +110,7 @@ def test_the_command_chooses_kernels_and_tools(recorded):
     assert (len(report["kernels"]), len(report["findings"])) == (2, 1)
     report = json.loads(command(sass, "--tool", "spills", "--tool", "division", "--json"))
     assert {finding["tool"] for finding in report["findings"]} == {"spills", "division"}
-    assert len(json.loads(command("--list-tools", "--json"))["tools"]) == 23
+    assert len(json.loads(command("--list-tools", "--json"))["tools"]) == 25
     for mistake, message in {"--kernel": "No kernel's name", "--tool": "no tool named"}.items():
         assert message in command(sass, mistake, "absent", status=1)
 

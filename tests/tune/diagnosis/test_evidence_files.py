@@ -77,6 +77,7 @@ def test_ncus_own_units_and_names_join_the_other_sources(recorded):
     ("change", "message"),
     [
         (lambda text: text[:-3000].encode(), "line 3 is cut short"),
+        (lambda text: text.rstrip()[:-2].encode(), "line 3 is cut short, inside a quote"),
         (lambda text: "".join(text.splitlines(True)[::2]).encode(), "no row of units"),
         (lambda text: text.encode("utf-16"), "not UTF-8"),
         (lambda text: gzip.compress(text.encode())[:500], "Cannot read"),
@@ -170,10 +171,19 @@ def test_an_nsys_export_says_what_the_trace_of_the_same_run_says(recorded, tmp_p
 
 
 def test_a_cubin_needs_no_gpu(recorded):
-    spills, *others = report_of(recorded / "memory.sm_90a.cubin")["findings"]
-    assert (spills["tool"], spills["kernel"]) == ("spills", "planted::smooth<true>")
+    findings = report_of(recorded / "memory.sm_90a.cubin")["findings"]
+    spills = next(finding for finding in findings if finding["tool"] == "spills")
+    assert spills["kernel"] == "planted::smooth<true>"
     assert spills["source"][0]["file"].endswith("memory.cu")
-    assert {finding["tool"] for finding in others} == {"atomics", "narrow-loads"}
+    others = {"atomics", "narrow-loads", "uncoalesced", "bank-conflicts"}
+    assert {finding["tool"] for finding in findings} == {"spills", *others}
+
+
+def test_a_listing_of_tritons_with_flags_after_its_section(tmp_path):
+    (tmp_path / "listing").write_text(
+        '\t.section\t.text.k,"ax",@progbits\n\t.sectionflags\t@"SHF_BARRIERS=1"\n/*0000*/ EXIT ;\n'
+    )
+    assert [kernel["name"] for kernel in report_of(tmp_path / "listing")["kernels"]] == ["k"]
 
 
 KERNELS = """

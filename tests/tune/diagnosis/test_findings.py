@@ -1,5 +1,6 @@
 """What is found in kernels with planted defects, in their twins, and in NVIDIA's own."""
 
+import csv
 import functools
 import json
 from pathlib import Path
@@ -7,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from treefold.tune import diagnosis
-from treefold.tune.diagnosis._profile import Event, Profile, Work
+from treefold.tune.diagnosis._profile import Device, Event, Profile, Work
 
-NEED_COUNTERS = ["uncoalesced", "bank-conflicts", "barriers", "divergence", "imbalance"]
+NEED_COUNTERS = ["barriers", "divergence", "imbalance"]
 IN_CODE = [
-    *("spills", "atomics", "narrow-loads", "float64", "division"),
+    *("uncoalesced", "bank-conflicts", "spills", "atomics", "narrow-loads", "float64", "division"),
     *("tensor-cores-idle", "serialised-wgmma", "older-mma"),
 ]
 IN_LAUNCHES = ["last-wave", "small-grid", "occupancy", "launch-overhead", "host-waits"]
@@ -71,6 +72,8 @@ def test_code_alone_shows_the_defects_that_lie_in_it(recorded):
         (each["tool"], each["kernel"].removeprefix("planted::")) for each in report["findings"]
     }
     assert found == {
+        ("uncoalesced", "scale<true>"),
+        ("bank-conflicts", "transpose<true>"),
         ("spills", "smooth<true>"),
         ("atomics", "sum_rows<true>"),
         ("narrow-loads", "negate<true>"),
@@ -82,6 +85,32 @@ def test_code_alone_shows_the_defects_that_lie_in_it(recorded):
         ("older-mma", "product_by_mma"),
     }
     assert all(each["estimated"] and each["gain"] > 1 for each in report["findings"])
+
+
+def test_addresses_alone_show_no_waste_that_the_counters_deny(recorded):
+    """In all recorded kernels, NVIDIA's and PyTorch's among them."""
+    accused = set()
+    for path in recorded.glob("*/sass.csv"):
+        listing = ""
+        for row in csv.reader(path.read_text().splitlines()):
+            if row[0] == "Kernel Name":
+                listing += f"Function : {row[1]}\n"
+            elif row[0].startswith("0x"):
+                listing += f"/*{row[0]}*/ {row[1]} ;\n"
+        for tool in ("uncoalesced", "bank-conflicts", "no-reuse"):
+            if tools(diagnosis.call_tool(tool, Profile([("listing", listing)]))):
+                accused.add((path.parent.name, tool))
+    assert accused == {(f"{tool}.defect", tool) for tool in ("uncoalesced", "bank-conflicts")}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "blocks"), [(80, 32), (86, 16), (89, 24), (90, 32), (120, 24)]
+)
+def test_the_blocks_that_a_multiprocessor_holds(architecture, blocks):
+    launch = Event("kernel", "work", 0, 1e-3, 10_000, 32, 16, 0)
+    device = Device("a GPU", architecture, 84, 1536, 65536, 102_400)
+    (kernel,) = Profile(events=[launch], device=device).parsed().kernels
+    assert kernel.metrics["sm__maximum_warps_per_active_cycle_pct"] == pytest.approx(blocks / 0.48)
 
 
 def test_the_log_of_ptxas_alone_shows_spills_and_serialisation(recorded):

@@ -63,6 +63,7 @@ class _Capture:
             if not (nsys := find("nsys")):
                 raise UserError("nsys is not installed.")
             options = ["profile", "--trace=cuda", "--sample=none", f"--output={report}"]
+            options += ["--cuda-graph-trace=node"]  # or a graph shows none of its kernels
             self._run([nsys, *options, *self._launch.command], report, 0.5)
             self.profile.add(read_file(report, self._deadline))
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from treefold import _tune
 from treefold._errors import UserError, summary
 from treefold._files import replacing
+from treefold.tune.diagnosis._csv import rows_of
 
 FORMAT = "treefold profile"
 _VERSION = 1
@@ -95,7 +96,7 @@ class Profile:
             if self.work:
                 profile.work = _tune.Work(*self.work)
             for origin, text in self.texts:  # noqa: B007 (the message names it)
-                profile.read(text)
+                profile.read(text, rows_of(text))
         except ValueError as error:
             raise UserError(f"Cannot read {origin}: {summary(error)}.") from error
         except (TypeError, KeyError) as error:

@@ -143,8 +143,8 @@ class _Analysis:
             return
         if not any(roofline.measured for roofline in self._rooflines):
             self.notes.append(
-                "Without ncu's counters, gains are estimates, and coalescing, bank conflicts and "
-                "stalls are not checked."
+                "Without ncu's counters, gains are estimates. Stalls, idle lanes and addresses "
+                "that depend on data are not checked."
             )
         elif not any(kernel.counted for kernel in kernels):
             self.notes.append(

@@ -49,15 +49,9 @@ def submit_points(run: Run, count: int) -> list[Node]:
             if (choice := choose_point(state.tree, grid, points, state.settings)) is None:
                 break
             parent, point = choice
-            changed = {
-                name: values[index]
-                for (name, values), index, old in zip(
-                    axes.items(), point, points[parent], strict=True
-                )
-                if index != old
-            }
-            note = " ".join(f"{name}={spelled(value)}" for name, value in changed.items())
-            nodes.append(submit(run, Candidate({}, changed), note, "grid", parent=parent))
+            chosen = {name: axes[name][index] for name, index in zip(axes, point, strict=True)}
+            note = " ".join(f"{name}={spelled(value)}" for name, value in chosen.items())
+            nodes.append(submit(run, Candidate({}, chosen), note, "grid", parent=parent))
             points[nodes[-1].number] = point
             grid.mark_tried(point)
     return nodes

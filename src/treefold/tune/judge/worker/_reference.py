@@ -170,7 +170,7 @@ class Reference:
         return arguments
 
     def _constant_results(self) -> Iterator[str]:
-        first = self.run(Trial())
+        first = self.run(Trial(2))  # the seeds 0 and 1 draw the weights, which inputs would echo
         names = [
             name
             for name, value in first.results.items()
@@ -184,12 +184,12 @@ class Reference:
             run = self._run(holder, trial, first.seed, first.state, lambda: self._draw(trial))
             return [name for name in names if closeness.alike(run.results[name], expected[name])]
 
-        for seed in (1, 2, 3):
+        for seed in (3, 4, 5):
             names = names and unmoved(names, Trial(seed))
         always = names
         for distribution in _TELLING:
             with contextlib.suppress(Exception):  # the trial meets it again, and reports it
-                always = always and unmoved(always, Trial(1, 0, distribution))
+                always = always and unmoved(always, Trial(3, 0, distribution))
         for name in names:
             where = "whatever the inputs" if name in always else "on all of the task's own inputs"
             yield f"The reference's {name} is the same {where}, so a speed-up may mean nothing."
