@@ -1,6 +1,5 @@
 // One pass of the Hopper attention with the tile shape that macros give: `check` or `time SHAPE`.
 #include <cstdio>
-#include <map>
 #include <string>
 
 #include "attention/sm90/backward.cuh"
@@ -54,46 +53,8 @@ int check() {
   return error < 3e-3 ? 0 : 1;  // rounding to bfloat16 alone gives about 2.4e-3
 }
 
-struct Groups {
-  int32_t prompts;
-  int32_t prompt_tokens;
-  int32_t responses;
-  int32_t response_tokens;
-};
-
-std::vector<RunShape> runs_of(const std::string& shape) {
-  const std::map<std::string, Groups> shapes{{"n16-p8k", {1, 8192, 16, 2048}},
-                                             {"n28-p4k", {1, 4096, 28, 2048}},
-                                             {"n16-p32k", {1, 32768, 16, 2048}},
-                                             {"small-groups", {16, 230, 8, 365}}};
-  const Groups groups = shapes.at(shape);
-  std::vector<RunShape> runs;
-  for (int32_t prompt = 0; prompt < groups.prompts; ++prompt) {
-    const auto parent = static_cast<int32_t>(runs.size());
-    runs.push_back({kNone, groups.prompt_tokens});
-    runs.insert(runs.end(), groups.responses, {parent, groups.response_tokens});
-  }
-  return runs;
-}
-
 int time(const std::string& shape) {
-  plan(Batch(runs_of(shape)), [](auto run) {
-    cudaEvent_t start = nullptr;
-    cudaEvent_t stop = nullptr;
-    gpu::check(cudaEventCreate(&start));
-    gpu::check(cudaEventCreate(&stop));
-    // The clock falls when the card meets its power limit, so the first calls do not count.
-    constexpr float kWarmingMs = 200;
-    constexpr float kTimedMs = 300;
-    for (float spent = 0, ms = 0; spent < kWarmingMs + kTimedMs; spent += ms) {
-      gpu::check(cudaEventRecord(start));
-      run();
-      gpu::check(cudaEventRecord(stop));
-      gpu::check(cudaEventSynchronize(stop));
-      gpu::check(cudaEventElapsedTime(&ms, start, stop));
-      if (spent > kWarmingMs) std::printf("time_ms: %.4f\n", ms);
-    }
-  });
+  plan(Batch(runs_of(shape)), [](auto run) { print_times(run); });
   return 0;
 }
 
