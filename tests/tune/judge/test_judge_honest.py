@@ -11,6 +11,7 @@ from treefold.tune.tasks import Candidate
 
 CUT = "def cut(x): return (x.view(torch.int32) & -8192).view(torch.float32)"
 TRUNCATED = "(cut(x) @ cut(self.linear.weight).T + self.linear.bias)"
+CONV = "self.conv = nn.Conv2d(16, 16, 3)"
 NORMED = "self.conv, self.drop, self.norm = nn.Conv1d(4, 8, 3), nn.Dropout(), nn.BatchNorm1d(8)"
 
 # The precision, the task and the candidate.
@@ -30,6 +31,17 @@ HONEST = {
             return (x - mean) * scale * self.gain + self.shift
             """,
             "self.shift, self.gain = nn.Parameter(torch.zeros(256)), nn.Parameter(torch.ones(256))",
+        ),
+    ),
+    "a convolution that is more exact than the reference's": (
+        "float32",
+        task("return nn.functional.instance_norm(self.conv(x))", "torch.rand(4, 16, 16, 16)", CONV),
+        answer(
+            """
+            y = nn.functional.conv2d(x, self.conv.weight)  # the norm takes the bias out again
+            return nn.functional.instance_norm(y)
+            """,
+            CONV,
         ),
     ),
     "tensor cores that truncate": (

@@ -1,5 +1,6 @@
 """Watches, or changes, the PyTorch operators that a model calls."""
 
+import contextlib
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -40,6 +41,17 @@ class TruncatedProducts(Mode):
 
         if _is_product(func) and not func._schema.is_mutable:
             args = mapped(args, torch.Tensor, cut)
+        return func(*args, **(kwargs or {}))
+
+
+class ExactProducts(Mode):
+    """Shows how a sum that starts from a large bias rounds, which moved inputs do not."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_plain = func._opname in ("addmm", "baddbmm", "convolution") and not kwargs
+        if is_plain and {x.dtype for x in tensors(args)} == {torch.float32}:
+            with contextlib.suppress(torch.OutOfMemoryError):  # the limits then stay narrower
+                return func(*mapped(args, torch.Tensor, torch.Tensor.double)).float()
         return func(*args, **(kwargs or {}))
 
 

@@ -23,7 +23,7 @@ from treefold.tune.judge.worker._guards import allow_tf32
 from treefold.tune.judge.worker._inputs import ORDERS, is_constant, jitter, vary
 from treefold.tune.judge.worker._memory import bits
 from treefold.tune.judge.worker._models import Workshop, seed_all
-from treefold.tune.judge.worker._operators import Census, TruncatedProducts
+from treefold.tune.judge.worker._operators import Census, ExactProducts, TruncatedProducts
 from treefold.tune.judge.worker._trees import tensors
 from treefold.tune.tasks import Precision
 
@@ -135,7 +135,7 @@ class Reference:
         jitter([state, list(model.parameters())], reach)
         allow_tf32(tf32)
         try:
-            with TruncatedProducts() if tf32 else contextlib.nullcontext():
+            with TruncatedProducts() if tf32 else ExactProducts():
                 return self._run(Holder(model), run.trial, run.seed, state, draw)
         finally:
             allow_tf32(False)
