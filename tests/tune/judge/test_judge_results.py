@@ -59,6 +59,13 @@ CASES = {
             "self.mean = x.mean(0) / 10; return x * 2": "mean has",
         },
     ),
+    "a parameter is updated through its data": (
+        {"init": "self.mean = nn.Parameter(torch.randn(256))"},
+        "self.mean.data.lerp_(x.mean(0), 0.1); return x * 2",
+        RANDN,
+        "self.mean.lerp_(x.mean(0), 0.1); return x * 2",
+        {"return x * 2": "leaves self.mean"},
+    ),
     "a buffer grows": (
         {"init": GROWING},
         "self.seen = torch.cat([self.seen[-64:], x[:1]]); return x * 2",
@@ -174,6 +181,15 @@ def test_results_that_ignore_the_inputs_are_reported(court):
         "The reference's output[1] is the same whatever the inputs",
         "The reference's output[2] is the same on all of the task's own inputs",
     ]
+
+
+def test_integers_of_one_value_are_reported(court):
+    forward = "return x * (torch.arange(256) < full[:, None]) * drawn[:, None]"
+    inputs, names = f"{RANDN}, torch.full([32], 256), torch.arange(32)", "x, full, drawn"
+    verdict = court.verdict(
+        task(forward, inputs, arguments=names), answer(forward, arguments=names)
+    )
+    assert [note.split()[0] for note in verdict.notes if "one integer" in note] == ["arguments[1]"]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

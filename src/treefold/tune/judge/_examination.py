@@ -35,7 +35,7 @@ class Examination:
         self._referee = referee
         self._runner = runner
         self._device_name = device_name
-        self._marks: list[Mark] = []
+        self._marks: list[tuple[Mark, Distribution]] = []
         self._seed = 0
 
     def _ask_referee(self, trial: Trial, method: str, argument: object) -> Any:
@@ -58,7 +58,7 @@ class Examination:
         try:
             question = self._ask_referee(trial, "pose", trial)
             answer: Answer = self._runner.call("answer", question, mode)
-            self._marks.append(self._ask_referee(trial, "mark", answer))
+            self._marks.append((self._ask_referee(trial, "mark", answer), trial.distribution))
         except Failure as failure:
             where = f"Call {len(self._marks) + 1}, on {trial.distribution.value}"
             where += f" along axis {trial.axis}" * (trial.axis != -1) + self._on(trial.shape)
@@ -129,13 +129,17 @@ class Examination:
             timings.insert(
                 0, ShapeTiming(shape.label, shape.weight, Timing.of(host if is_hosts else ms))
             )
-        if (tolerance := max(mark.tolerance for mark in self._marks)) > _WEAK_TOLERANCE:
-            notes.append(f"Rounding moves the reference so far that {tolerance:.0%} error passed.")
+        weakest, inputs = max(self._marks, key=lambda marked: marked[0].tolerance)
+        if weakest.tolerance > _WEAK_TOLERANCE:
+            notes.append(
+                f"Rounding moves the reference so far that {weakest.tolerance:.0%} error passed, "
+                f"on {inputs.value}."
+            )
         return Verdict(
             Outcome.right,
             timing=Timing.weighted(timings),
             notes=tuple(notes),
-            error=max(mark.error for mark in self._marks),
+            error=max(mark.error for mark, _ in self._marks),
             device=self._device_name,
             shapes=tuple(timing for timing in timings if timing.shape),
         )

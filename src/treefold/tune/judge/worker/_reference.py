@@ -55,6 +55,12 @@ def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
     return alike and torch.equal(bits(first), bits(second))
 
 
+def _is_one_integer(tensor: torch.Tensor) -> bool:
+    """Such as lengths that are all full. Only the task knows which other values are valid."""
+    is_integer = not closeness.is_inexact(tensor) and tensor.dtype != torch.bool
+    return is_integer and tensor.numel() > 1 and bool((tensor == tensor.flatten()[0]).all())
+
+
 class Reference:
     def __init__(self, setup: Setup) -> None:
         self.workshop = Workshop(setup)
@@ -152,7 +158,7 @@ class Reference:
         holder, trial = Holder(self.workshop.reference(shape)), Trial(shape=shape)
         held, used = held_by(holder.model), self._draw(trial)
         versions = {name: tensor._version for name, tensor in held.items()}
-        old = {n: x.clone() for n, x in held.items() if not isinstance(x, torch.nn.Parameter)}
+        old = {name: tensor.detach().clone() for name, tensor in held.items()}
         with self._census:
             run = self._run(holder, trial, 0, {}, lambda: used)
         outputs = tensors(run.results)
@@ -196,9 +202,11 @@ class Reference:
 
     def survey(self) -> Survey:
         """Learns what the reference writes, and which trials its inputs call for."""
-        trials = []
+        trials, unvaried = [], set()
         for shape in range(len(self.workshop.shapes)):
-            given = tensors(self._find_writes(shape))
+            named = named_arguments(self._find_writes(shape))
+            unvaried |= {name for name, tensor in named.items() if _is_one_integer(tensor)}
+            given = list(named.values())
             axes = range(-1, -1 - max([x.dim() for x in given if x.is_floating_point()] + [1]), -1)
             trials += [
                 Trial(0, shape, distribution, axis)
@@ -206,8 +214,13 @@ class Reference:
                 if distribution is not Distribution.filled or any(map(is_constant, given))
                 for axis in (axes if distribution in ORDERS else [-1])
             ]
-            del given
+            del named, given
         # Beyond float16's range, unless that is the type, or attention would square the scale.
         half = self._setup.precision is Precision.float16 or self._census.narrowest == torch.float16
         self._huge = 2.0**8 if self._census.has_attention or half else 2.0**17
-        return Survey(self.workshop.shapes, trials, list(self._constant_results()))
+        notes = [
+            f"{name} holds one integer throughout and is never varied, so it may hide work. "
+            "Draw it at random."
+            for name in sorted(unvaried)
+        ]
+        return Survey(self.workshop.shapes, trials, [*notes, *self._constant_results()])
