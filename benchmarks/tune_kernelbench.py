@@ -94,16 +94,16 @@ def main():
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     counts = collections.Counter()
-    with tempfile.TemporaryDirectory() as folder:
-        with Judge(Settings("cpu", Path(folder, "cache"), run_seconds=600)) as judge:
-            for path in options.tasks:
-                start = time.monotonic()
-                outcome, words = judged(judge, path, Path(folder), options.float64)
-                counts[outcome] += 1
-                seconds = f"{time.monotonic() - start:.0f} s"
-                print(
-                    f"{path.parent.name}/{path.stem}", outcome, seconds, words, sep="\t", flush=True
-                )
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Judge(Settings("cpu", Path(folder, "cache"), run_seconds=600)) as judge,
+    ):
+        for path in options.tasks:
+            start = time.monotonic()
+            outcome, words = judged(judge, path, Path(folder), options.float64)
+            counts[outcome] += 1
+            seconds = f"{time.monotonic() - start:.0f} s"
+            print(f"{path.parent.name}/{path.stem}", outcome, seconds, words, sep="\t", flush=True)
     print(", ".join(f"{outcome}: {count}" for outcome, count in counts.most_common()))
 
 

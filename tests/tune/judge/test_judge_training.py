@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from judged_sources import answer, task
 
 from treefold._errors import UserError
 from treefold.cli.tune import _check
 from treefold.tune.judge import Outcome, Verdict
+from treefold.tune.judge.worker._call import Call, Holder
 from treefold.tune.search import _prompt
 from treefold.tune.search._evaluate import Evaluator
 from treefold.tune.search._run import open_run
@@ -90,6 +92,19 @@ def test_gradients_are_results(court):
     for verdict, words in zip(others, wrong.values(), strict=True):
         assert verdict.outcome is Outcome.wrong
         assert words in verdict.message
+
+
+def test_a_call_goes_through_the_compiled_baseline():
+    class Tanh(torch.nn.Module):
+        def forward(self, x):
+            return x.tanh()
+
+    model, x, graphs = Tanh(), torch.randn(4), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    call = Call(Holder(model), [x], ["arguments[0]"], {"output": torch.ones(4)}, compiled)
+    gradient = call.results(call())["the gradient of arguments[0]"]
+    torch.testing.assert_close(gradient, 1 - x.tanh() ** 2)
+    assert len(graphs) == 1
 
 
 def test_the_backward_pass_is_inside_the_time(court):

@@ -70,7 +70,7 @@ class Call:
         self.arguments = arguments
         self.upstream = upstream or {}
         """The outputs' gradients. If none are given, the first call draws them."""
-        self._forward = forward or holder.model
+        self._forward = holder.model if forward is None else forward
         given = named_arguments(arguments)
         self._sources = {
             name: (given[name] if name in given else holder.own(name)).requires_grad_()
