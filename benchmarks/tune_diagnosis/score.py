@@ -1,10 +1,10 @@
 """Scores the diagnosis on kernels that its rules were not written from.
 
-python benchmarks/tune_diagnosis/score.py build FOLDER      # needs nvcc and Triton, and no GPU
-python benchmarks/tune_diagnosis/score.py profile FOLDER    # needs an H100 and ncu
-python benchmarks/tune_diagnosis/score.py score FOLDER      # from the cubins, and from any profile
+python benchmarks/tune_diagnosis/score.py FOLDER          # from cubins: needs nvcc and Triton
+python benchmarks/tune_diagnosis/score.py FOLDER --ncu    # also from counters: needs an H100
 """
 
+import argparse
 import collections
 import subprocess
 import sys
@@ -116,6 +116,12 @@ def score(folder):
 
 
 if __name__ == "__main__":
-    target = Path(sys.argv[2]).resolve()
-    target.mkdir(parents=True, exist_ok=True)
-    {"build": build, "profile": profile, "score": score}[sys.argv[1]](target)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=lambda text: Path(text).resolve())
+    parser.add_argument("--ncu", action="store_true")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    build(options.folder)
+    if options.ncu:
+        profile(options.folder)
+    score(options.folder)
