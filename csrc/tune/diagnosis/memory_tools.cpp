@@ -155,9 +155,40 @@ Result spills(const Subject& subject) {
   return finding;
 }
 
+// The share of the time that one slice of L2 takes in atomics, if they crowd there; else 0.
+// No warp waits for an atomic whose result is unused, so samples blame the loads behind it.
+double crowded_atomics(const Subject& subject) {
+  const auto busy = [&](const std::string& which) {
+    return subject.metric("lts__d_atomic_input_cycles_active." + which +
+                          ".pct_of_peak_sustained_elapsed") /
+           100;
+  };
+  return busy("max") >= std::max(0.1, 2 * busy("avg")) ? busy("max") : 0;
+}
+
 Result atomics(const Subject& subject) {
   const Measure atomic = any_of({kAtomic});
   const double share = subject.time_share(atomic);
+  const double crowded = crowded_atomics(subject);
+  Load load = subject.roofline.load;
+  load.l1 = load.l2 = 0;
+  load.issue *= 1 - subject.instruction_share(atomic);
+  Finding finding{
+      "Atomics hold the kernel up",
+      {},
+      subject.lines(subject.cost(atomic)),
+      "Atomics on one address run one after another. Add up in registers, then over the warp with "
+      "shuffles, then in shared memory, and issue one atomic for each warp or block.",
+      load.most_gain()};
+  if (share >= 0.1) {
+    finding.evidence = {"Atomics take " + subject.shares(atomic) + ".",
+                        subject.worst(subject.cost(atomic))};
+  }
+  if (crowded > 0) {
+    finding.evidence.push_back("They queue at a few slices of L2. The busiest takes them in for " +
+                               percent(crowded) + " of the time.");
+    return finding;
+  }
   if (share < 0.1) return {};
   const bool counted = subject.kernel.counted;
   // Code that shuffles has most likely combined its lanes' values already.
@@ -168,17 +199,9 @@ Result atomics(const Subject& subject) {
       (combines || 2 * subject.executed(atomic) < subject.executed(any_of({kGlobalLoad})))) {
     return {};
   }
-  Load load = subject.roofline.load;
-  load.l1 = load.l2 = 0;
-  load.issue *= 1 - subject.instruction_share(atomic);
-  return Finding{
-      "Atomics hold the kernel up",
-      {"Atomics take " + subject.shares(atomic) + ".", subject.worst(subject.cost(atomic))},
-      subject.lines(subject.cost(atomic)),
-      "Atomics on one address run one after another. Add up in registers, then over the warp with "
-      "shuffles, then in shared memory, and issue one atomic for each warp or block.",
-      counted ? std::min(gain_without_clog(share), load.most_gain()) : gain_without(share),
-      !counted};
+  finding.gain = counted ? std::min(gain_without_clog(share), finding.gain) : gain_without(share);
+  finding.estimated = !counted;
+  return finding;
 }
 
 Result narrow_loads(const Subject& subject) {
@@ -191,7 +214,7 @@ Result narrow_loads(const Subject& subject) {
   const Measure accesses = counted ? loads : any_of({kGlobalLoad, kGlobalStore});
   const double share = subject.time_share(accesses);
   // Several 4-byte loads in flight can saturate memory, and only counters tell whether they do.
-  if (width > (counted ? 4.5 : 2.5) || share < 0.4) return {};
+  if (width > (counted ? 4.5 : 2.5) || share < 0.4 || crowded_atomics(subject) > 0) return {};
   Load load = subject.roofline.load;
   load.issue *= width / 16;
   load.l1 *= width / 16;

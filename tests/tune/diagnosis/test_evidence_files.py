@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from treefold._errors import UserError
 from treefold.tune import diagnosis
+from treefold.tune.diagnosis._profile import Profile
 
 SAVED = Path(__file__).with_name("profile-v1.json.gz")
 
@@ -42,6 +43,7 @@ def grouped(marks):
 
 FORMS = {
     "amid-output": lambda text: f'==PROF== Connected\nit said "hi, there\n1,2\n{text}done\n',
+    "long-output": lambda text: f"{'.' * 200_000}\n{text}",
     "windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "thousands": lambda text: rewritten(text, grouped({}), quoting=csv.QUOTE_ALL),
     "german": lambda text: rewritten(text, grouped({",": ".", ".": ","}), quoting=csv.QUOTE_ALL),
@@ -94,6 +96,12 @@ def test_a_bad_file_is_named_with_its_fault(recorded, tmp_path, change, message)
     (tmp_path / "bad").write_bytes(change((recorded / "occupancy.defect/raw.csv").read_text()))
     with pytest.raises(UserError, match=message):
         report_of(tmp_path / "bad")
+
+
+def test_a_stored_profile_opens_though_its_page_ends_inside_a_quote(recorded, tmp_path):
+    whole = recorded / "occupancy.defect/raw.csv"
+    Profile([("raw.csv", whole.read_text().rstrip()[:-1])]).save(tmp_path / "stored")
+    assert report_of(tmp_path / "stored") == report_of(whole)
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)

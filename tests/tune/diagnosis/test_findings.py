@@ -103,6 +103,21 @@ def test_addresses_alone_show_no_waste_that_the_counters_deny(recorded):
     assert accused == {(f"{tool}.defect", tool) for tool in ("uncoalesced", "bank-conflicts")}
 
 
+def test_queued_atomics_lead_though_the_samples_blame_narrow_loads(recorded):
+    """The recorded kernel, edited to sample as a histogram does: no warp waits at its atomics."""
+    folder = recorded / "atomics.defect"
+    name, headings, *rows = csv.reader((folder / "sass.csv").read_text().splitlines())
+    for row in rows:
+        row[1] = row[1].replace("LDG.E.128", "LDG.E")
+        for column, heading in enumerate(headings):
+            if "LDG" not in row[1] and (heading == "# Samples" or heading.startswith("stall_")):
+                row[column] = "0"
+    listing = "\n".join(",".join(f'"{cell}"' for cell in row) for row in (name, headings, *rows))
+    raw = (folder / "raw.csv").read_text()
+    for metrics, tool in ((raw, "atomics"), (raw.replace("d_atomic", "other"), "narrow-loads")):
+        assert tools(diagnosis.diagnose(Profile([("raw", metrics), ("sass", listing)]))) == [tool]
+
+
 @pytest.mark.parametrize(
     ("architecture", "blocks"), [(80, 32), (86, 16), (89, 24), (90, 32), (120, 24)]
 )

@@ -9,7 +9,10 @@ _HEADINGS = {"Kernel Name", "Function Name", "Address"}
 
 def _cells(line: str, separator: str) -> list[str]:
     """One line at a time: a stray quote in a program's output must not swallow the rows below."""
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:  # no row of ncu's is so long, or holds control characters
+        return []
 
 
 def _separator(text: str) -> str | None:
@@ -22,14 +25,16 @@ def _separator(text: str) -> str | None:
 
 
 def rows_of(text: str) -> list[list[str]]:
-    """A row for each line, or none if the text has no header of ncu's. Raises ValueError."""
-    try:
-        if not (separator := _separator(text)):
-            return []
+    """A row for each line, or none if the text has no header of ncu's."""
+    if not (separator := _separator(text)):
+        return []
+    return [[cell.strip() for cell in _cells(line, separator)] for line in text.split("\n")]
+
+
+def check_whole(text: str) -> None:
+    """For new files only: a stored profile must open, even if it holds such a text."""
+    if separator := _separator(text):
         lines = text.rstrip().split("\n")
         last = _cells(f"{lines[-1]}\n", separator)
         if len(last) > 1 and last[-1].endswith("\n"):  # only a quote keeps a line's end in a cell
             raise ValueError(f"line {len(lines)} is cut short, inside a quote")
-        return [[cell.strip() for cell in _cells(line, separator)] for line in lines]
-    except csv.Error as error:
-        raise ValueError(f"it is not CSV: {error}") from error

@@ -10,7 +10,7 @@ from pathlib import Path
 from treefold import _tune
 from treefold._errors import UserError, summary
 from treefold.tune.diagnosis._binaries import read_binary
-from treefold.tune.diagnosis._csv import rows_of
+from treefold.tune.diagnosis._csv import check_whole, rows_of
 from treefold.tune.diagnosis._ncu import read_report
 from treefold.tune.diagnosis._profile import FORMAT, Profile
 from treefold.tune.diagnosis._programs import complaint
@@ -50,6 +50,7 @@ def _read_text(path: Path, compressed: bool) -> Profile:
         return _read_json(text, path)
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
+        check_whole(text)
         if _tune.Profile().read(text, rows_of(text)):
             return Profile([(path.name, text)])
     except ValueError as error:
