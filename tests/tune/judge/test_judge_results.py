@@ -143,9 +143,9 @@ CASES = {
     "they are neighbours in the whole tensor": (
         {},
         "return x.flatten().topk(16).values",
-        "torch.randn(512, 8, 8)",
-        "return x.flatten(1).topk(16).values.flatten().topk(16).values",
-        {"return x.flatten(1).topk(7).values.flatten().topk(16).values": "lie together"},
+        "torch.randn(8, 8, 8, 8, 8)",
+        "return x.view(-1, 64).topk(16).values.flatten().topk(16).values",
+        {"return x.view(-1, 64).topk(7).values.flatten().topk(16).values": "lie together"},
     ),
     "values are equal": (
         {},

@@ -92,11 +92,15 @@ class Call:
                     f"The task asks for gradients, and {name} has no backward pass or has another "
                     "shape than the reference's. A kernel needs a torch.autograd.Function.",
                 )
-        return result, torch.autograd.grad(
-            [ends[name] for name in self.upstream],
-            list(self._sources.values()),
-            list(self.upstream.values()),
-            allow_unused=True,
+        # What torch.autograd.grad calls, after it has spent seconds on importing SymPy.
+        return result, torch.autograd.graph._engine_run_backward(
+            tuple(ends[name] for name in self.upstream),
+            grad_tensors=tuple(self.upstream.values()),
+            keep_graph=False,
+            create_graph=False,
+            inputs=tuple(self._sources.values()),
+            allow_unreachable=True,
+            accumulate_grad=False,
         )
 
     def results(self, returned: tuple[Any, Sequence[torch.Tensor | None]]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from treefold.tune.tasks import Precision
 _PROBES = 4
 _FAR_PROBES = 64
 _RARE_FLIPS = 8  # so few integers can differ though no probe shows any
+_LAST_PLACES = 4  # an update of several steps rounds at each, and moved inputs round alike
 
 
 def comparable(value: Any) -> Any:
@@ -80,15 +81,15 @@ class Marker:
     ) -> Mark:
         distance = closeness.distance(actual, expected)
         least = closeness.least_tolerance(expected)
-        if (
-            aspect == "change"
-        ):  # single changes can be near zero by chance, and the value was checked
+        if aspect == "change":  # single changes can be near zero by chance; the value was checked
             distance = Distance(distance.rms, 0)
         tolerance = self._tolerance(run, name, aspect, least, distance)
         if distance.within(tolerance):
             return Mark(distance.rms, tolerance.rms)
         if distance.rms == float("inf"):
             said = "holds NaN or infinity where the reference's does not. Was all of it written?"
+        elif aspect == "change":
+            said = f"has an RMS error of {distance.rms:.2g} of its scale, over {tolerance.rms:.2g}."
         else:
             said = (
                 f"has an RMS error of {distance.rms:.2g} of its scale, and at worst "
@@ -150,7 +151,7 @@ class Marker:
             raise
         if before is not None:
             # An update can be smaller than the error that its tensor is allowed.
-            last_place = torch.finfo(expected.dtype).eps * expected.abs()
-            actual = torch.where((actual - expected).abs() <= last_place, expected, actual)
+            rounding = _LAST_PLACES * torch.finfo(expected.dtype).eps * expected.abs()
+            actual = torch.where((actual - expected).abs() <= rounding, expected, actual)
             self._close(run, name, "change", actual - before, expected - before)
         return mark
