@@ -86,8 +86,19 @@ Known small_integer(const Operands& operands) {
   if (operands.size() == 4 && operands[0] == "-RZ" && operands[2] == "0") {
     std::from_chars(operands[3].begin(), operands[3].end(), half);
   }
-  if (!(half >= 0 && half <= 0x1p-13)) return {};
+  if (std::isnan(half) || half < 0 || half > 0x1p-13) return {};
   return uniform(static_cast<uint32_t>(std::lround(half * 0x1p24)));
+}
+
+std::string_view without_sign(std::string_view operand) {
+  return operand.substr(operand.starts_with('-') || operand.starts_with('~') ? 1 : 0);
+}
+
+Known with_sign_of(std::string_view operand, Known value) {
+  if (value && without_sign(operand) != operand) {
+    for (uint32_t& each : value->values) each = ~each + (operand.starts_with('-') ? 1 : 0);
+  }
+  return value;
 }
 
 class Warp {
@@ -146,11 +157,21 @@ class Warp {
     return contains(name, "MASK") ? Known() : lanes;
   }
 
+  // A register or a number, without its sign.
+  Known named(std::string_view operand) {
+    const std::string_view name = operand.substr(0, operand.find('.'));
+    if (name == "RZ" || name == "URZ" || name == "SRZ") return uniform(0);
+    if (operand.starts_with("SR_")) return special(operand);
+    if (const long number = register_of(operand); number >= 0) return registers_[number];
+    if (operand.empty() || !is_digit(operand[0])) return {};
+    return uniform(static_cast<uint32_t>(leading_number(operand, 16)));
+  }
+
   Known sum_of(std::string_view terms) {
     Lanes sum;
     while (!terms.empty()) {
       const std::string_view term = take_until(terms, '+');
-      const Known part = contains(term, "[") ? Known() : read(term);
+      const Known part = with_sign_of(term, named(without_sign(term)));
       if (!part) return {};
       const auto scale =
           static_cast<uint32_t>(std::max(1L, leading_number(between(term, ".X", "."))));
@@ -161,30 +182,14 @@ class Warp {
   }
 
   Known read(std::string_view operand) {
-    const bool negated = operand.starts_with('-');
-    const bool inverted = operand.starts_with('~');
-    if (negated || inverted) operand.remove_prefix(1);
-    const std::string_view name = operand.substr(0, operand.find('.'));
-    Known value;
-    if (is_address(operand)) {
-      const size_t open = operand.rfind('[');
-      if (open != kNowhere) value = sum_of(operand.substr(open + 1, operand.size() - open - 2));
-      if (operand.starts_with("c[") && value) {
-        value = value->is_uniform() ? uniform(guess(value->values[0])) : Known();
-      }
-    } else if (name == "RZ" || name == "URZ" || name == "SRZ") {
-      value = uniform(0);
-    } else if (operand.starts_with("SR_")) {
-      value = special(operand);
-    } else if (const long number = register_of(operand); number >= 0) {
-      value = registers_[number];
-    } else if (!operand.empty() && is_digit(operand[0])) {
-      value = uniform(static_cast<uint32_t>(leading_number(operand, 16)));
+    if (!is_address(operand)) return with_sign_of(operand, named(without_sign(operand)));
+    const size_t open = operand.rfind('[');
+    if (open == kNowhere) return {};
+    Known value = sum_of(operand.substr(open + 1, operand.size() - open - 2));
+    if (value && without_sign(operand).starts_with("c[")) {
+      value = value->is_uniform() ? uniform(guess(value->values[0])) : Known();
     }
-    if (value && (negated || inverted)) {
-      for (uint32_t& each : value->values) each = ~each + (negated ? 1 : 0);
-    }
-    return value;
+    return with_sign_of(operand, value);
   }
 
   Known result(const Instruction& at, const Operands& operands) {
@@ -242,16 +247,23 @@ double bank_waste(const Lanes& address, uint32_t bytes) {
   return static_cast<double>(most);
 }
 
+// Code that only a branch leads to, as an `else` is.
+std::unordered_set<int64_t> arms_of(const Code& code) {
+  std::unordered_set<int64_t> arms;
+  for (size_t at = 1; at < code.size(); ++at) {
+    const Instruction& above = code[at - 1];
+    if (!above.predicated && (above.target >= 0 || above.opcode == "EXIT")) {
+      arms.insert(code[at].address);
+    }
+  }
+  return arms;
+}
+
 }  // namespace
 
 void follow_addresses(Code& code) {
   constexpr size_t kMostArms = 256;
-  std::unordered_set<int64_t> arms;  // code that only a branch leads to, as an `else` is
-  for (size_t at = 1; at < code.size(); ++at) {
-    const Instruction& above = code[at - 1];
-    if (!above.predicated && (above.target >= 0 || above.opcode == "EXIT"))
-      arms.insert(code[at].address);
-  }
+  const std::unordered_set<int64_t> arms = arms_of(code);
   std::pair warps{Warp(true), Warp(false)};
   auto& [large, small] = warps;
   std::unordered_map<int64_t, std::pair<Warp, Warp>> branched;
@@ -259,7 +271,7 @@ void follow_addresses(Code& code) {
   std::vector<std::pair<Instruction*, unsigned>> loads;
   unsigned axes = 0;
   for (Instruction& at : code) {
-    if (auto arm = branched.extract(at.address)) warps = arm.mapped();
+    if (const auto arm = branched.extract(at.address)) warps = arm.mapped();
     if (at.target > at.address && arms.contains(at.target) && branched.size() < kMostArms) {
       branched.try_emplace(at.target, warps);
     }
