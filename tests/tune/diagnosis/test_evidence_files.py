@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from treefold._errors import UserError
 from treefold.tune import diagnosis
+from treefold.tune.diagnosis._profile import Profile
 
 SAVED = Path(__file__).with_name("profile-v1.json.gz")
 
@@ -42,6 +43,7 @@ def grouped(marks):
 
 FORMS = {
     "amid-output": lambda text: f'==PROF== Connected\nit said "hi, there\n1,2\n{text}done\n',
+    "long-output": lambda text: f"{'.' * 200_000}\n{text}",
     "windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "thousands": lambda text: rewritten(text, grouped({}), quoting=csv.QUOTE_ALL),
     "german": lambda text: rewritten(text, grouped({",": ".", ".": ","}), quoting=csv.QUOTE_ALL),
@@ -77,6 +79,7 @@ def test_ncus_own_units_and_names_join_the_other_sources(recorded):
     ("change", "message"),
     [
         (lambda text: text[:-3000].encode(), "line 3 is cut short"),
+        (lambda text: text.rstrip()[:-2].encode(), "line 3 is cut short, inside a quote"),
         (lambda text: "".join(text.splitlines(True)[::2]).encode(), "no row of units"),
         (lambda text: text.encode("utf-16"), "not UTF-8"),
         (lambda text: gzip.compress(text.encode())[:500], "Cannot read"),
@@ -93,6 +96,12 @@ def test_a_bad_file_is_named_with_its_fault(recorded, tmp_path, change, message)
     (tmp_path / "bad").write_bytes(change((recorded / "occupancy.defect/raw.csv").read_text()))
     with pytest.raises(UserError, match=message):
         report_of(tmp_path / "bad")
+
+
+def test_a_stored_profile_opens_though_its_page_ends_inside_a_quote(recorded, tmp_path):
+    whole = recorded / "occupancy.defect/raw.csv"
+    Profile([("raw.csv", whole.read_text().rstrip()[:-1])]).save(tmp_path / "stored")
+    assert report_of(tmp_path / "stored") == report_of(whole)
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
@@ -170,10 +179,19 @@ def test_an_nsys_export_says_what_the_trace_of_the_same_run_says(recorded, tmp_p
 
 
 def test_a_cubin_needs_no_gpu(recorded):
-    spills, *others = report_of(recorded / "memory.sm_90a.cubin")["findings"]
-    assert (spills["tool"], spills["kernel"]) == ("spills", "planted::smooth<true>")
+    findings = report_of(recorded / "memory.sm_90a.cubin")["findings"]
+    spills = next(finding for finding in findings if finding["tool"] == "spills")
+    assert spills["kernel"] == "planted::smooth<true>"
     assert spills["source"][0]["file"].endswith("memory.cu")
-    assert {finding["tool"] for finding in others} == {"atomics", "narrow-loads"}
+    others = {"atomics", "narrow-loads", "uncoalesced", "bank-conflicts"}
+    assert {finding["tool"] for finding in findings} == {"spills", *others}
+
+
+def test_a_listing_of_tritons_with_flags_after_its_section(tmp_path):
+    (tmp_path / "listing").write_text(
+        '\t.section\t.text.k,"ax",@progbits\n\t.sectionflags\t@"SHF_BARRIERS=1"\n/*0000*/ EXIT ;\n'
+    )
+    assert [kernel["name"] for kernel in report_of(tmp_path / "listing")["kernels"]] == ["k"]
 
 
 KERNELS = """
