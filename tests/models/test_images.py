@@ -165,6 +165,13 @@ def test_the_probe_finds_a_tower_that_mixes_images():
     treefold.score(model, **process("llava", ["1234", "1235"]), strict=True)
 
 
+@pytest.mark.parametrize("placeholder", range(3, 9))
+def test_the_probe_takes_no_placeholder_for_a_word(placeholder):
+    model = build("llava", text={"vocab_size": 9}, image_token_id=placeholder)
+    ids, pixels = torch.tensor([[1, *[placeholder] * 4, 2]] * 2), torch.ones(2, 3, 8, 8)
+    assert treefold.score(model, ids, pixel_values=pixels, strict=True).saving == 2
+
+
 def test_the_probe_finds_another_mask_in_any_dtype(monkeypatch):
     home = transformers.models.gemma3.modeling_gemma3
     monkeypatch.setattr(home, "get_block_sequence_ids_for_mask", lambda x, device: x * 0 - 1)

@@ -95,7 +95,7 @@ def _rows(model: Model) -> Tensor:
     }
     count = _PREFIX + _BRANCH * _BRANCHES + _LENGTH
     drawn = random.Random(0).sample(range(model.vocabulary), min(model.vocabulary, 2 * count))
-    ordinary = sorted(drawn, key=special.__contains__)
+    ordinary = [word for word in drawn if word not in special] or drawn
     ids = torch.tensor([ordinary[i % len(ordinary)] for i in range(count)])
     prefix, branches, other = ids.split([_PREFIX, _BRANCH * _BRANCHES, _LENGTH])
     forks = [torch.cat([prefix, branch]) for branch in branches.view(_BRANCH, _BRANCHES).T]

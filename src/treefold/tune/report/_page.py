@@ -3,28 +3,15 @@
 import itertools
 from pathlib import Path
 
-import jinja2
-
-from treefold._errors import UserError
-from treefold._files import replacing
+from treefold import _pages
 from treefold.tune.report import _words
 from treefold.tune.report._summary import Summary
 
 
 def write_page(summary: Summary, path: Path) -> None:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    template = Path(__file__).with_name("page.html.jinja").read_text("utf-8")
+    template = Path(__file__).with_name("page.html.jinja")
     nodes = {node["candidate"]: node for node in summary["tree"]}
-    page = environment.from_string(template).render(
-        run=summary, nodes=nodes, chart=_chart(nodes), words=_words
-    )
-    try:
-        with replacing(path.absolute()) as draft:
-            draft.write_text(page, "utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from error
+    _pages.write_page(template, path, run=summary, nodes=nodes, chart=_chart(nodes), words=_words)
 
 
 def _chart(nodes: dict[int, Summary]) -> Summary | None:
