@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from treefold import dualkv
     from treefold.attention import attention
     from treefold.forest import Forest, Packed, pack, split
-    from treefold.models import Scores, backward, score
+    from treefold.models import Scores, backward, fold, score, unfold
     from treefold.recurrence import convolve, delta_rule
 
 __version__ = "0.1.0"
@@ -23,9 +23,11 @@ __all__ = [
     "convolve",
     "delta_rule",
     "dualkv",
+    "fold",
     "pack",
     "score",
     "split",
+    "unfold",
 ]
 
 _HOMES = {
@@ -36,9 +38,11 @@ _HOMES = {
     "backward": "models",
     "convolve": "recurrence",
     "delta_rule": "recurrence",
+    "fold": "models",
     "pack": "forest",
     "score": "models",
     "split": "forest",
+    "unfold": "models",
 }
 
 

@@ -9,6 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import treefold
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 # An example that ran unfolded would show nothing.
@@ -55,3 +57,15 @@ def test_multiple_choice_picks_what_the_model_was_taught():
     assert torch.equal(logprobs.argmax(1), right)
     expected = [unfolded_logprob(model, quiz.QUESTIONS[3], f"{o}\n") for o in quiz.OPTIONS]
     torch.testing.assert_close(logprobs[3], torch.stack(expected), atol=1e-4, rtol=0)
+
+
+def test_the_reranker_learns_to_rank_and_matches_its_unfolded_self():
+    reranker, model = load("reranker")
+    right = torch.arange(len(reranker.PASSAGES))
+    assert not torch.equal(reranker.relevance(model).argmax(1), right)
+    reranker.teach(treefold.fold(model), steps=100)
+    scores = reranker.relevance(model)
+    assert torch.equal(scores.argmax(1), right)
+    torch.testing.assert_close(
+        scores, reranker.relevance(treefold.unfold(model)), atol=1e-4, rtol=0
+    )

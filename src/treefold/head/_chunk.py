@@ -56,8 +56,8 @@ class Chunk:
 
 def upload(table: Tensor, device: torch.device) -> Tensor:
     """Copies a CPU tensor without waiting for the GPU."""
-    if device.type == "cuda":
-        return table.pin_memory().to(device, non_blocking=True)
+    if device.type == "cuda" and table.is_cpu:
+        return table.contiguous().pin_memory().to(device, non_blocking=True)
     return table.to(device)
 
 

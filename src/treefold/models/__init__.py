@@ -6,6 +6,7 @@ The public names are in `treefold`. The others here are what the trainers build 
 """
 
 from treefold.models._backward import backward, backward_job
+from treefold.models._fold import fold, folded, folding_of, unfold
 from treefold.models._job import Job, find_media_obstacle, find_obstacle, prepare, try_folding
 from treefold.models._model import Model
 from treefold.models._obstacle import Obstacle
@@ -27,10 +28,14 @@ __all__ = [
     "backward_job",
     "find_media_obstacle",
     "find_obstacle",
+    "fold",
+    "folded",
+    "folding_of",
     "prepare",
     "read_rows",
     "replaced",
     "score",
     "score_job",
     "try_folding",
+    "unfold",
 ]

@@ -13,7 +13,15 @@ from treefold.models import checks
 from treefold.models._model import Model
 from treefold.models._obstacle import Obstacle
 from treefold.models.parallel import Ranks, check_sequence_group
-from treefold.models.plan import Plan, Rows, family_of, folded_plan, no_images, padded_plan
+from treefold.models.plan import (
+    Plan,
+    Rows,
+    family_of,
+    folded_plan,
+    no_images,
+    padded_plan,
+    read_rows,
+)
 from treefold.models.readouts import LogProbs
 from treefold.models.run import Draws, Walk
 
@@ -36,6 +44,12 @@ class Job:
     def walk(self, keep_attention: bool) -> Walk:
         return Walk(self.model, self.plan, keep_attention, self.sequence_group, self._draws)
 
+    def emptied(self) -> "Job":
+        """One for no rows, which still runs every part of the model that this one does."""
+        rows, images = read_rows(self.model, [], None, None, 1.0), self.plan.rows.images
+        rows = replace(rows, images=images and no_images(images.family, rows.ids, []))
+        return replace(self, plan=folded_plan(rows, None))
+
     @cached_property
     def _draws(self) -> Draws:
         return Draws(self.model)
@@ -44,7 +58,7 @@ class Job:
 def find_obstacle(model: Model, share_dropout: bool) -> Obstacle | None:
     """Why `backward_job` folds no batch while the model is as it is now, if so."""
     ranks = Ranks(model)
-    verdict = _verdict(model, ranks) if ranks.shards else checks.verdict(model)
+    verdict = find_verdict(model, ranks) if ranks.shards else checks.verdict(model)
     noise = list(checks.find_noise(model, verdict.idle))
     return (
         verdict.balancing_obstacle(model)
@@ -60,16 +74,21 @@ def find_media_obstacle(model: Model, ranks: Ranks, rows: Rows) -> Obstacle | No
     images = None if opaque else _in_company(model, ranks, rows).images
     if images is None:
         return opaque
-    return checks.image_obstacle(model, _verdict(model, ranks), images.family, ranks)
+    return checks.image_obstacle(model, find_verdict(model, ranks), images.family, ranks)
 
 
 def try_folding(
-    model: Model, ranks: Ranks, rows: Rows, max_tokens: int | None, share_dropout: bool
+    model: Model,
+    ranks: Ranks,
+    rows: Rows,
+    max_tokens: int | None,
+    share_dropout: bool,
+    verdict: checks.Verdict | None = None,
 ) -> Job | Obstacle:
-    """Like `prepare`, for a caller that has an unfolded way of its own."""
+    """Like `prepare`, for a caller that has an unfolded way of its own, and perhaps a verdict."""
     if model.is_multimodal and (obstacle := find_media_obstacle(model, ranks, rows)):
         return obstacle
-    attempt = _Attempt(model, ranks, rows, share_dropout)
+    attempt = _Attempt(model, ranks, rows, share_dropout, verdict)
     job = attempt.fold(max_tokens, None, attempt.verdict.balancing_obstacle(model))
     attempt.give_notices(folded=isinstance(job, Job))
     return job
@@ -102,7 +121,7 @@ def prepare(
 
     if strict:
         raise ValueError(f"model: {model.name} cannot be folded: {outcome}")
-    _warn_once(model, outcome, f"treefold runs {model.name} unfolded: {outcome}")
+    warn_once(model, outcome, f"treefold runs {model.name} unfolded: {outcome}")
     rows, verdict = attempt.rows, attempt.verdict
     kinds = checks.rotary_kinds(model, rows.lengths)
     if attempt.mismatch:  # the probe has missed something, so each row runs to its own logits
@@ -120,10 +139,17 @@ def prepare(
 class _Attempt:
     """The checks of one batch. All `ranks` go through them together."""
 
-    def __init__(self, model: Model, ranks: Ranks, rows: Rows, share_dropout: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        ranks: Ranks,
+        rows: Rows,
+        share_dropout: bool,
+        verdict: checks.Verdict | None = None,
+    ) -> None:
         self._model, self._ranks, self._share_dropout = model, ranks, share_dropout
         self.rows = _in_company(model, ranks, rows)
-        self.verdict = _verdict(model, ranks)
+        self.verdict = verdict or find_verdict(model, ranks)
         self.mismatch: Obstacle | None = None  # that the spot check has found
         is_text = self.rows.images is None
         self._noise = list(checks.find_noise(model, self.verdict.idle if is_text else ()))
@@ -157,14 +183,14 @@ class _Attempt:
                 "token share its mask. A loss that adds over rows keeps its expected gradient. "
                 "With share_dropout=False such a model runs unfolded"
             )
-            _warn_once(model, "dropout", message, depth=1)
+            warn_once(model, "dropout", message, depth=1)
         is_text = rows.images is None and rows.opaque is None
         if is_text and model.placeholder is not None and (rows.ids == model.placeholder).any():
             message = (
                 f"treefold found the image placeholder (id {model.placeholder}) in a batch without "
                 "pixel_values, and scores it as an ordinary token"
             )
-            _warn_once(model, "placeholder", message, depth=1)
+            warn_once(model, "placeholder", message, depth=1)
 
 
 def _in_company(model: Model, ranks: Ranks, rows: Rows) -> Rows:
@@ -187,7 +213,7 @@ def _in_company(model: Model, ranks: Ranks, rows: Rows) -> Rows:
     return replace(rows, images=no_images(family, rows.ids, rows.lengths))
 
 
-def _verdict(model: Model, ranks: Ranks) -> checks.Verdict:
+def find_verdict(model: Model, ranks: Ranks) -> checks.Verdict:
     """Ranks with shards probe together, even if the model has changed on only one."""
     again = any(ranks.gather(bool(ranks.shards) and checks.needs_probe(model)))
     return checks.verdict(model, again=again)
@@ -217,7 +243,7 @@ def _rotary_depends_on_images(model: Model, rows: Rows) -> bool:
     return len(set(checks.rotary_kinds(model, [1, *rows.lengths]))) > 1
 
 
-def _warn_once(model: Model, topic: object, message: str, depth: int = 0) -> None:
+def warn_once(model: Model, topic: object, message: str, depth: int = 0) -> None:
     """At the caller of `score` or `backward`. `depth` counts the frames below `prepare`."""
     warned = checks.history(model).warned
     if topic not in warned:

@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treefold.head._chunk import upload
+from treefold.models._undo import Change
+
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings", "positions_embed")
 _SHARDING = {"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"}
 WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.", "deepspeed.")
+FOLDING = "_treefold_folding"  # the attribute of the modules that `treefold.fold` has changed
 
 
 class Model:
@@ -21,6 +25,9 @@ class Model:
         causal_lm: the Transformers model inside it.
         config: the configuration of its text decoder.
     """
+
+    has_logits = True
+    is_mid_call = False  # whether its wrappers have begun a call, and gathered weights for it
 
     def __init__(self, model: object) -> None:
         from transformers import PreTrainedModel  # takes seconds, so not at `import treefold`
@@ -33,6 +40,9 @@ class Model:
                 f"model: must be a Transformers causal language model, such as "
                 f"AutoModelForCausalLM gives, not {name}"
             )
+        self._view(modules, causal_lm)
+
+    def _view(self, modules: list[nn.Module], causal_lm: Any) -> None:
         self.outermost = modules[0]
         self.modules = modules
         self.causal_lm = causal_lm
@@ -42,11 +52,20 @@ class Model:
         self.vocabulary: int = self.config.vocab_size
         self.device = _device(self.outermost, self.first_weight)
         self.inputs: dict[str, Any] = {}
+        self._foldings = [vars(m)[FOLDING] for m in modules if FOLDING in vars(m)]
 
     @property
     def first_weight(self) -> Tensor:
         """The embedding's or, where FSDP1 has flattened that away, the first there is."""
-        return next(itertools.chain(self.embedding.parameters(), self.outermost.parameters()))
+        weights = itertools.chain(self.embedding.parameters(), self.outermost.parameters())
+        first: Tensor | None = next(weights, None)
+        return self.embedding.weight if first is None else first  # a view, inside FSDP1's call
+
+    @property
+    def identity(self) -> nn.Module:
+        """What the checks remember the model by."""
+        module: nn.Module = self.causal_lm
+        return module
 
     @property
     def name(self) -> str:
@@ -71,7 +90,13 @@ class Model:
     def is_sharded(self) -> bool:
         """Whether its weights may be whole only while it runs."""
         kinds = set(map(type, self.modules))
-        return any(base.__name__ in _SHARDING for kind in kinds for base in kind.__mro__)
+        wrapped = any(base.__name__ in _SHARDING for kind in kinds for base in kind.__mro__)
+        return wrapped or self.is_partitioned
+
+    @property
+    def is_partitioned(self) -> bool:
+        """By DeepSpeed's ZeRO-3."""
+        return hasattr(self.first_weight, "ds_id")
 
     def without_ddp_or_compile(self) -> "Model":
         """Calling DDP would change its state, and wait for ranks that may not be calling it."""
@@ -108,19 +133,36 @@ class Model:
     def __call__(self, input_ids: Tensor, attention_mask: Tensor, **keywords: Any) -> Any:
         if self.balances_experts:
             keywords["output_router_logits"] = True
-        outputs = self.outermost(
-            input_ids=input_ids.to(self.device),
-            attention_mask=attention_mask.to(self.device, torch.int64),
-            use_cache=False,
-            return_dict=True,
-            **keywords | self.inputs,
-        )
+        with pausing(self._foldings):
+            outputs = self.outermost(
+                input_ids=upload(input_ids, self.device),
+                attention_mask=upload(attention_mask.long(), self.device),
+                use_cache=False,
+                return_dict=True,
+                **keywords | self.inputs,
+            )
         if not isinstance(getattr(outputs, "logits", None), Tensor):
             raise ValueError(
                 f"model: {type(self.outermost).__name__} returns a {type(outputs).__name__} with "
                 "no attribute `logits`; return the Transformers model's output object"
             )
         return outputs
+
+
+def pausing(foldings: list[Any]) -> Change:
+    """Lets the calls of folded models through as they are."""
+    before = [(folding, folding.paused) for folding in foldings]
+    return Change(
+        lambda: [vars(folding).update(paused=True) for folding in foldings],
+        lambda: [vars(folding).update(paused=was) for folding, was in before],
+    )
+
+
+def fsdp2_groups(module: Any) -> list[Any]:
+    """The groups of parameters that FSDP2 gathers for this module itself."""
+    state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, groups or [getattr(state, "_fsdp_param_group", None)]))
 
 
 def is_wrapper(kind: type[nn.Module]) -> bool:

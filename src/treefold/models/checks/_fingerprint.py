@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, cast
 import torch
 from torch import Tensor, nn
 
-from treefold.models._model import Model, is_wrapper
+from treefold.models._model import FOLDING, Model, is_wrapper
 from treefold.models.mixers import attention_functions
 
 # A module's id with the name of an attribute, or with one of the things that a hook holds.
@@ -28,7 +28,9 @@ _OPAQUE = {"torch", "accelerate", "deepspeed", "transformers", "logging", "threa
 _IGNORED = frozenset(vars(nn.Module())) | {
     *("gradient_checkpointing", "_gradient_checkpointing_func", "use_cache"),
     *("_require_grads_hook", "_require_grads_hooks", "_output_capturing_hooks_installed"),
-    *("max_seq_len_cached", "rope_deltas", "generation_config", "_treefold_layer"),
+    *("max_seq_len_cached", "rope_deltas", "generation_config", "_treefold_layer", FOLDING),
+    *("_external_params", "ds_recompute_parameters"),  # these four are ZeRO-3's
+    *("ds_grads_remaining", "applied_pre_backward_ref_cnt"),
 }
 
 

@@ -4,7 +4,7 @@ import functools
 import random
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -54,6 +54,7 @@ class Verdict:
     idle: tuple[str, ...] = ()  # name prefixes of the towers, such as vision, that text skips
     images_are_probed: bool = False
     image_obstacle: Obstacle | None = None
+    layouts: dict[Any, Any] = field(default_factory=dict)  # what `fold` has found of each
 
     def balancing_obstacle(self, model: Model) -> Obstacle | None:
         if not model.balances_experts or self.usual_balancing:

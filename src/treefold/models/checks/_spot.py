@@ -82,7 +82,7 @@ def spot_check(
     """
     model = logprobs.model.without_ddp_or_compile()
     record, size = _record(model, verdict, rows), 0
-    is_on = _is_on(model)
+    is_on = _is_on()
     room = 0 if plan is None else _spot_sample.affordable_size(plan, slices)
     if is_on and plan and _spot_sample.longest_stretch(rows, room) >= _spot_sample.SHORTEST:
         size = record.count(plan)
@@ -103,12 +103,11 @@ def spot_check(
     return record.obstacle
 
 
-def _is_on(model: Model) -> bool:
+def _is_on() -> bool:
     value = os.environ.get(SWITCH) or "1"
     if value not in ("0", "1"):
         raise ValueError(f"{SWITCH}: must be 0 or 1, not {value!r}")
-    # ZeRO-3's ranks meet in every pass, and `Ranks` cannot keep them in step.
-    return value == "1" and not hasattr(model.first_weight, "ds_id")
+    return value == "1"
 
 
 def _record(model: Model, verdict: Verdict, rows: Rows) -> _Record:

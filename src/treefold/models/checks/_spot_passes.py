@@ -29,7 +29,7 @@ class Trace:
     """What one pass made of the sample's row."""
 
     hidden: Tensor = field(init=False)  # at the output layer, for every token
-    logprobs: Tensor = field(init=False)  # of the scored tokens
+    logprobs: Tensor = field(default_factory=lambda: torch.zeros(1))  # of the scored tokens
     top_logit: float = 0.0  # its usual size; unfolded only
     rounding: float = 0.0  # the relative precision of the arithmetic; unfolded only
     modules: dict[str, Tensor] = field(default_factory=dict)  # outputs, in the order made
@@ -53,7 +53,10 @@ class Passes:
                 return call_folded(shown, piece.packed, fold)
 
         with as_it_is(model), Encoder(model, sample.rows, model.is_sharded).showing(piece) as shown:
-            trace.logprobs = self._logprobs(call, piece.size, piece.targets).values["logprobs"]
+            if model.has_logits:
+                trace.logprobs = self._logprobs(call, piece.size, piece.targets).values["logprobs"]
+            else:
+                call()
         return trace
 
     def unfolded(self, jitter: int = 0, watched: Tensor | None = None) -> Trace:
@@ -83,6 +86,8 @@ class Passes:
         ):
             shown = shown.given({name: jittered(x) for name, x in shown.inputs.items()})
             logits = shown(ids, torch.ones_like(ids)).logits[0]
+        if not model.has_logits:
+            return trace
         logits = (logits if len(logits) == len(sources) else logits[sources]).float()
         targets = ids[0, sources + 1, None].to(logits.device)
         trace.logprobs = logits.gather(1, targets)[:, 0] - logits.logsumexp(1)

@@ -18,7 +18,7 @@ def layer_obstacle(model: Model) -> Obstacle | None:
     types = getattr(model.config, "layer_types", None) or ()
     if unknown := sorted(set(map(str, types)) - _LAYER_TYPES):
         return Obstacle(f"it has {' and '.join(unknown)} layers")
-    for module in model.modules:
+    for module in model.causal_lm, *model.modules:
         adapters = vars(module).get("peft_config") or vars(module).get("_peft_config") or {}
         for adapter in adapters.values():
             if getattr(adapter, "is_prompt_learning", False):

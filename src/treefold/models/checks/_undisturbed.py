@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from treefold.models._model import Model, is_wrapper
+from treefold.models._model import Model, fsdp2_groups, is_wrapper
 from treefold.models._undo import Change
 
 _LARGEST_TABLE = 2**16  # a larger tensor of integers is taken for a quantised weight
@@ -40,9 +40,14 @@ def undisturbed(model: Model) -> Iterator[None]:
         # Autocast would otherwise go on using the casts made here, which have no graph.
         afterwards(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        for module in model.modules:
-            if hasattr(type(module), "reshard") and _is_sharded_now(module):
+        shards: list[Any] = [m for m in model.modules if hasattr(type(m), "reshard")]
+        for module in shards:
+            if not all(group.is_unsharded for group in fsdp2_groups(module)):
                 afterwards(module.reshard)  # FSDP2 leaves its root whole for a backward pass
+                # A backbone may run a part of a unit, which would go on waiting for the head.
+                state = module._get_fsdp_state()
+                waiting: set[Any] = getattr(state, "_modules_to_run_forward", set())
+                afterwards(_refill, waiting, set(waiting))
         modules = (module for module in model.modules if not is_wrapper(type(module)))
         states = [_State(module, model.is_sharded) for module in modules]
         afterwards(_restore, states)
@@ -54,13 +59,9 @@ def _end_turn() -> None:
         _turn.release()
 
 
-def _is_sharded_now(module: Any) -> bool:
-    """Whether an FSDP2 module's own parameters are, which all are before its first call."""
-    state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None
-    groups = getattr(state, "_fsdp_param_groups", None) or [
-        getattr(state, "_fsdp_param_group", None)
-    ]
-    return any(group is not None and not group.is_unsharded for group in groups)
+def _refill(own: set[Any], content: set[Any]) -> None:
+    own.clear()
+    own.update(content)
 
 
 class _State:
@@ -95,8 +96,11 @@ class _State:
                 x.data = values
 
     def _own(self) -> dict[str, Any]:
-        """Without the views of its weights that FSDP1 makes anew in each call."""
-        items = vars(self._module).items()
+        """Without the views of its weights that FSDP1 makes anew in each call.
+
+        Nor with ZeRO-3's note of the children's weights that it has gathered for the module.
+        """
+        items = ((name, x) for name, x in vars(self._module).items() if name != "_external_params")
         return {name: x for name, x in items if not (self._sharded and isinstance(x, Tensor))}
 
     def _describe_weights(self) -> list[object]:

@@ -28,7 +28,7 @@ _histories: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDicti
 
 
 def history(model: Model) -> History:
-    return _histories.setdefault(model.causal_lm, History())
+    return _histories.setdefault(model.identity, History())
 
 
 def fingerprint(model: Model) -> Hashable:

@@ -11,14 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from treefold.models._model import Model
+from treefold.models._model import Model, fsdp2_groups
+from treefold.models.parallel._deepspeed import Engine
 
 _FSDP1, _FSDP2 = "FullyShardedDataParallel", "FSDPModule"
 
 # These too communicate in every pass, in ways that the pieces' order has not been fitted to.
 _UNSUPPORTED = {
     _FSDP1: "FSDP1",
-    "DeepSpeedEngine": "DeepSpeed",
     "DDP": "replicate()",
 }
 
@@ -30,12 +30,16 @@ class _StoppedByAnother(RuntimeError):
 
 
 class Ranks:
-    """The processes that hold copies (DDP) or shards (FSDP) of a model; perhaps only this one."""
+    """The processes that hold copies (DDP) or shards (FSDP, ZeRO-3) of a model, if any."""
 
     def __init__(self, model: Model, group: Any = None) -> None:
         self.model = model
         self.ddp = next((m for m in model.modules if isinstance(m, DistributedDataParallel)), None)
         self.shards: list[Any] = [m for m in model.modules if {_FSDP1, _FSDP2} & _class_names(m)]
+        engines = (m for m in model.modules if "DeepSpeedEngine" in _class_names(m))
+        self.engine = next(map(Engine, engines), None)
+        if model.is_partitioned:
+            self.shards = [model.outermost]
         self.reduces = self.ddp is not None and self.ddp.require_backward_grad_sync
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"group: must be a process group, not {type(group).__name__}")
@@ -43,14 +47,21 @@ class Ranks:
             raise ValueError("group: is given, but the model is under neither DDP nor FSDP2")
 
         self._groups: list[Any] = []
-        if self.shards:
+        if self.engine is not None:
+            self._groups = [self.engine.group if group is None else group]
+        elif self.shards:
             self._groups = self._mesh_groups() if group is None else [group]
         elif self.ddp is not None and self.reduces:  # under no_sync, ranks need not call together
             self._groups = [self.ddp.process_group if group is None else group]
 
     @property
     def alone(self) -> bool:
-        return self.ddp is None and not self.shards
+        return self.ddp is None and not self.in_step
+
+    @property
+    def in_step(self) -> bool:
+        """Whether all must run the same order of backward passes, as they meet in each."""
+        return bool(self.shards) or self.engine is not None
 
     @property
     def talk(self) -> bool:
@@ -62,6 +73,8 @@ class Ranks:
         if ddp is not None and not self.shards:
             meet = ddp.will_sync_module_buffers() and not ddp._join_config.enable
             ranks._groups = self._groups if meet else []
+        elif not self.shards:
+            ranks._groups = []
         return ranks
 
     def including(self, sequence_group: object) -> "Ranks":
@@ -77,7 +90,11 @@ class Ranks:
     def check_backward(self) -> None:
         for module in self.model.modules:
             for name in _class_names(module) & _UNSUPPORTED.keys():
-                raise ValueError(f"model: backward takes DDP and FSDP2, not {_UNSUPPORTED[name]}")
+                raise ValueError(
+                    f"model: backward takes DDP, FSDP2 and DeepSpeed, not {_UNSUPPORTED[name]}"
+                )
+        if self.engine is not None:
+            self.engine.check()
         if self.ddp is not None and (self.ddp.static_graph or self.ddp._use_python_reducer):
             raise ValueError("model: backward needs DDP without static_graph or the Python reducer")
 
@@ -114,6 +131,8 @@ class Ranks:
 
     def accumulating(self) -> AbstractContextManager[Any]:
         """Where DDP leaves gradients unreduced. FSDP2 reduces each pass's, to keep them sharded."""
+        if self.engine is not None:
+            return self.engine.accumulating()
         return nullcontext() if self.ddp is None else self.ddp.no_sync()
 
     def keep_buffers(self) -> None:
@@ -132,7 +151,7 @@ class Ranks:
     def reshard(self) -> None:
         """A forward pass without its backward pass leaves some parameters whole."""
         for module in self.shards:
-            if _FSDP2 in _class_names(module):
+            if _FSDP2 in _class_names(module) and not self.model.is_mid_call:
                 module.reshard()
 
     def _exchange(self, value: _Value) -> list[_Value]:
@@ -142,12 +161,15 @@ class Ranks:
         return values
 
     def _mesh_groups(self) -> list[Any]:
+        if self.model.is_partitioned:
+            return [dist.group.WORLD]  # a partition's own group may be one node's
         if _FSDP1 in _class_names(root := self.shards[0]):
             replicas = getattr(root, "_inter_node_pg", None)  # of hybrid sharding
             return [root.process_group] if replicas is None else [root.process_group, replicas]
         self.reshard()
-        meshes = (getattr(p, "device_mesh", None) for p in self.model.outermost.parameters())
-        return list(max(filter(None, meshes), key=lambda mesh: mesh.size()).get_all_groups())
+        groups = (group for module in self.shards for group in fsdp2_groups(module))
+        meshes = (p.sharded_param.device_mesh for group in groups for p in group.fsdp_params)
+        return list(max(meshes, key=lambda mesh: mesh.size()).get_all_groups())
 
 
 def gather(values: list[_Value], group: dist.ProcessGroup, device: torch.device) -> list[_Value]:

@@ -36,6 +36,15 @@ class Plan:
         return sum(piece.size for piece in self.pieces)
 
     @property
+    def open_tokens(self) -> int:
+        """The most that are between their forward and backward passes at once."""
+        path, most = [0], 0
+        for piece in self.pieces:
+            path[piece.depth + 1 :] = [path[piece.depth] + piece.size]
+            most = max(most, path[-1])
+        return most
+
+    @property
     def saving(self) -> float:
         tokens = len(self.rows.ids)
         return tokens / self.computed_tokens if self.folded and tokens else 1.0

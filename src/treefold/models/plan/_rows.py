@@ -31,13 +31,17 @@ class Rows:
     slots: Tensor  # where each token is in the caller's [B, L] batch, flattened
     images: Images | None = None
     opaque: Opaque | None = None
+    marks: Tensor | None = None  # numbers that differ where the caller's own positions do
 
     def keys(self) -> list[Tensor]:
         """For each row, what makes its tokens the same as another's.
 
         That is the id or, at an image's first placeholder, a number that names the image.
+        With `marks`, it is the pair of both.
         """
         keys = self.ids if self.images is None else self.images.keys[:-1]
+        if self.marks is not None and self.marks.any():
+            keys = keys.unique(return_inverse=True)[1] * len(keys) + self.marks
         return list(keys.split(self.lengths))
 
     def lengths_of(self, rows: Tensor) -> Tensor:

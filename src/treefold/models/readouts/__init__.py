@@ -1,5 +1,6 @@
 """What is made of a model's last hidden states."""
 
+from treefold.models.readouts._as_it_ran import as_it_is_now
 from treefold.models.readouts._balancing import BalancingLoss, is_usual_balancing
 from treefold.models.readouts._logprobs import REPLAYED, Finish, LogProbs
 from treefold.models.readouts._readout import Project, Reading, Readout, diverted, hidden_states
@@ -16,6 +17,7 @@ __all__ = [
     "Readout",
     "Scores",
     "Tail",
+    "as_it_is_now",
     "diverted",
     "hidden_states",
     "is_usual_balancing",

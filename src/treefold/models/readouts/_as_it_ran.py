@@ -1,6 +1,7 @@
-"""Recomputes an output layer in the state in which it ran."""
+"""Recomputes a module, such as an output layer, in the state in which it ran."""
 
 import copy
+from collections import OrderedDict
 from typing import Any
 
 from torch import Tensor, nn
@@ -40,11 +41,17 @@ _ABSENT = object()
 
 
 def _state(module: nn.Module, sharded: bool) -> dict[str, Any]:
-    state = {name: copy.copy(x) if _is_container(x) else x for name, x in vars(module).items()}
+    state = {name: _copied(x) for name, x in vars(module).items()}
     state.setdefault("forward", _ABSENT)
     if sharded:  # FSDP puts the weights in place itself
         return {n: x for n, x in state.items() if n != "_parameters" and not isinstance(x, Tensor)}
     return state
+
+
+def _copied(x: Any) -> Any:
+    if type(x) in (dict, OrderedDict, list, set):  # several times faster, and a module has many
+        return x.copy()
+    return copy.copy(x) if _is_container(x) else x
 
 
 def _differences(own: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:

@@ -31,9 +31,10 @@ def diverted(
     `respond(project, hidden, logits)` gets a way to run the layer, all the states, and the logits
     of that one position. It runs inside the call, where a sharded weight is whole.
     """
-    # FSDP2 gathers the weight in hooks, which must run once and around ours. Any other hooks are
-    # part of what the layer computes, and must see every chunk.
+    # FSDP2 and ZeRO-3 gather the weight in hooks, which must run once and around ours. Any other
+    # hooks are part of what the layer computes, and must see every chunk.
     sharded = any(base.__name__ == "FSDPModule" for base in type(layer).__mro__)
+    sharded |= any(hasattr(weight, "ds_id") for weight in layer.parameters())
     states = []
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

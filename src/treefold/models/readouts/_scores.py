@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from treefold.head._chunk import upload
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -26,5 +28,5 @@ class Scores:
 def scatter(values: Tensor, targets: Tensor, slots: Tensor, shape: tuple[int, int]) -> Tensor:
     """Zeros, but for the values of `targets` at the flat indices `slots`."""
     zeros = values.new_zeros(shape[0] * shape[1])
-    picked = values.index_select(0, targets.to(values.device))
-    return zeros.index_copy(0, slots.to(values.device), picked).view(shape)
+    picked = values.index_select(0, upload(targets, values.device))
+    return zeros.index_copy(0, upload(slots, values.device), picked).view(shape)

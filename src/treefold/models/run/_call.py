@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from treefold.attention._kept import KeepingLayer, keeping_contexts
+from treefold.head._chunk import upload
 from treefold.models._model import Model
 from treefold.models._undo import restoring
 from treefold.models.mixers import Fold, Override, stand_ins
@@ -44,7 +45,7 @@ def call_folded(model: Model, packed: Tokens, fold: Fold, keep_attention: bool =
         return model(
             ids,
             torch.ones_like(ids),
-            position_ids=packed.position_ids[None].to(model.device),
+            position_ids=upload(packed.position_ids[None], model.device),
             treefold=fold,
         )
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from treefold.models.parallel import Ranks
+from treefold.models.parallel import Pending, Ranks
 from treefold.models.plan import Piece
 from treefold.models.readouts import BalancingLoss, LogProbs, Scores, scatter
 from treefold.models.run._walk import Walk
@@ -32,6 +32,7 @@ class _Open:
 
     outputs: dict[str, Tensor]  # by the name in Scores; one entry a target, or a state for aux_loss
     leaves: dict[str, Tensor]  # the same, cut from the graph, to collect the losses' gradients
+    pending: Pending  # what DeepSpeed expects of that backward pass
 
 
 class Update:
@@ -41,7 +42,7 @@ class Update:
         plan, rows = walk.plan, walk.plan.rows
         self.walk, self.model, self.plan, self.ranks = walk, walk.model, plan, ranks
         self.logprobs, self.balances, self.loss_fn = logprobs, balances, loss_fn
-        self.pieces = plan.in_step_with(ranks.gather(plan.depths)) if ranks.shards else plan.pieces
+        self.pieces = plan.in_step_with(ranks.gather(plan.depths)) if ranks.in_step else plan.pieces
         self.stack: list[_Open] = []
         self.total = torch.zeros((), device=self.model.device)
         self.balancing: BalancingLoss | None = None
@@ -60,18 +61,18 @@ class Update:
             return self._run()
 
     def _run(self) -> Tensor:
-        # Under FSDP2 the others wait in every pass, so only loss_fn's failures can be told them.
-        together = nullcontext() if self.ranks.shards else self.ranks.failing_together()
+        # Ranks in step wait in every pass, so only loss_fn's failures can be told them.
+        together = nullcontext() if self.ranks.in_step else self.ranks.failing_together()
         try:
             with together, self.ranks.accumulating():
                 self._count_choices()
                 for piece in self.pieces:
                     self._close_down_to(piece.depth)
                     self._open(piece)
-                    with self.ranks.failing_together() if self.ranks.shards else nullcontext():
+                    with self.ranks.failing_together() if self.ranks.in_step else nullcontext():
                         loss = self._loss(piece.rows)
                     if loss is not None:
-                        self._differentiate([loss], None)
+                        self._differentiate([loss])
                         self.total = self.total + loss.detach().to(self.total.device)
                 self._close_down_to(1)
             self.ranks.reduce_in_backward_of(list(self.stack[0].outputs.values()))
@@ -102,7 +103,8 @@ class Update:
                     self.balancing.add(outputs, piece.counts)
             scores["aux_loss"] = self.balancing.shares(outputs)
         leaves = {name: x.detach().requires_grad_() for name, x in scores.items()}
-        self.stack.append(_Open(scores, leaves))
+        engine = self.ranks.engine
+        self.stack.append(_Open(scores, leaves, [] if engine is None else engine.pending()))
 
     def _loss(self, ending: Tensor) -> Tensor | None:
         if len(ending) == 0:
@@ -119,6 +121,11 @@ class Update:
             raise ValueError(
                 "loss_fn: returned a tensor without a gradient; for rows that add nothing, "
                 "return scores.logprobs.sum() * 0"
+            )
+        if self.ranks.engine is not None and self.ranks.engine.is_reached_by(loss):
+            raise ValueError(
+                "loss_fn: under DeepSpeed, must depend on the model only through its scores; give "
+                "other terms to engine.backward"
             )
         return loss
 
@@ -151,13 +158,21 @@ class Update:
                 for name, gradient in gradients.items()
                 if gradient is not None and piece.outputs[name].requires_grad
             ]
-            self._differentiate([x for x, _ in used], [gradient for _, gradient in used])
+            self._differentiate([x for x, _ in used], [gradient for _, gradient in used], piece)
             self.walk.leave()
 
-    def _differentiate(self, outputs: list[Tensor], gradients: list[Tensor] | None) -> None:
+    def _differentiate(
+        self,
+        outputs: list[Tensor],
+        gradients: list[Tensor] | None = None,
+        piece: _Open | None = None,
+    ) -> None:
         self.changed_gradients = True
         with torch.autocast(self.model.device.type, enabled=False):
-            torch.autograd.backward(outputs, gradients)
+            if self.ranks.engine is None or gradients is None or piece is None:
+                torch.autograd.backward(outputs, gradients)
+            else:
+                self.ranks.engine.backward(outputs, gradients, piece.pending)
 
 
 def _places(pieces: list[Piece], sizes: list[int]) -> Tensor:

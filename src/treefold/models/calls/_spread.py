@@ -1,0 +1,76 @@
+"""From the tokens that a call computed to the slots of the caller's batch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding, pad
+
+from treefold.head._chunk import upload
+from treefold.models.calls._backbone import Backbone
+
+_OF_TOKENS = "last_hidden_state", "hidden_states", "router_logits"
+FIELDS = *_OF_TOKENS, "image_hidden_states", "rope_deltas"
+
+
+class Spread:
+    """`index` is [B, L]: for each slot, its token in `ids` flattened, or -1 for zeros."""
+
+    def __init__(self, model: Backbone, ids: Tensor, index: Tensor) -> None:
+        self._ids, self._placeholder = ids, model.placeholder
+        self._has_padding = bool((index < 0).any())
+        self._index = upload(index.where(index >= 0, ids.numel()), model.device)
+
+    def outputs(self, outputs: Any, images: int) -> Any:
+        """The same object, with the fields of a batch that has this many images."""
+        done: dict[int, Tensor] = {}  # the last of the hidden states is there twice
+
+        def spread(x: Any) -> Any:
+            if isinstance(x, tuple | list):
+                return type(x)(map(spread, x))
+            if x is not None and id(x) not in done:
+                done[id(x)] = self._tokens(x)
+            return done.get(id(x))
+
+        fields = {name: spread(outputs[name]) for name in _OF_TOKENS if name in outputs}
+        if "image_hidden_states" in outputs:
+            fields["image_hidden_states"] = self._features(outputs.image_hidden_states, images)
+        for name, x in fields.items():
+            outputs[name] = x
+        return outputs
+
+    def heads(self, x: Tensor) -> Tensor:
+        """For keys or values, [1, heads, T, size]."""
+        return self._tokens(x.transpose(1, 2)).transpose(1, 2)
+
+    def undo(self, x: Tensor) -> Tensor | None:
+        """One row for each computed token, if `rows` would make just `x` of them."""
+        if x.shape[:-1] != self._index.shape:
+            return None
+        index = self._index.flatten().to(x.device)
+        slots = index.new_zeros(self._ids.numel() + 1)
+        slots[index] = torch.arange(len(index), device=x.device)
+        distinct = x.flatten(0, 1)[slots[:-1]]
+        return distinct if torch.equal(self.rows(distinct), x) else None
+
+    def _tokens(self, x: Tensor) -> Tensor:
+        shape, count = self._ids.shape, self._ids.numel()
+        if x.shape[:2] == shape:
+            return self.rows(x.flatten(0, 1))
+        if len(x) == count:  # as routers give them
+            return self.rows(x).flatten(0, 1)
+        if x.shape[1:3] == shape:  # Gemma 3n keeps several streams
+            return torch.stack([self._tokens(stream) for stream in x])
+        raise RuntimeError(f"model: an output of shape {list(x.shape)} has no axis of tokens")
+
+    def rows(self, x: Tensor) -> Tensor:
+        """An embedding, as on a GPU its gradient is summed in float32 and in a fixed order."""
+        table = x.reshape(len(x), -1)
+        table = pad(table, (0, 0, 0, 1)) if self._has_padding else table
+        return embedding(self._index.to(x.device), table).view(*self._index.shape, *x.shape[1:])
+
+    def _features(self, x: Tensor, images: int) -> Tensor:
+        is_placeholder = pad(self._ids.flatten().eq(self._placeholder or 0), (0, 1)).to(x.device)
+        tokens = self._index.flatten().to(x.device)
+        features = x.flatten(0, -2)[(is_placeholder.cumsum(0) - 1)[tokens[is_placeholder[tokens]]]]
+        return features if x.ndim == 2 else features.unflatten(0, (max(images, 1), -1))
