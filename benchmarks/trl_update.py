@@ -1,10 +1,10 @@
 """Times optimizer steps of TRL's GRPOTrainer and of treefold's, on the same fixed rollouts.
 
-python benchmarks/trl_update.py [--prompt TOKENS] [--beta B] [--config FILE]
+python benchmarks/trl_update.py [--prompt N] [--completion N] [--rows N] [--accumulation N]
 
 The model has random weights, in float32 under bf16 autocast, as TRL's defaults have it. A step is
-one group: 2 rows a micro-batch, 8 accumulation steps, 16 generations. Its time runs from the start
-of the step to the end of the optimizer's, and holds no generation. The learning rate is zero, so
+one group, of `rows` times `accumulation` generations. Its time runs from the start of the step
+to the end of the optimizer's, and holds no generation. The learning rate is zero, so
 that every step of both trainers sees the same weights.
 """
 
@@ -95,9 +95,9 @@ def save_model(config, folder):
 def build(kind, folder, options, vocabulary):
     config = trl.GRPOConfig(
         folder,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=8,
-        num_generations=16,
+        per_device_train_batch_size=options.rows,
+        gradient_accumulation_steps=options.accumulation,
+        num_generations=options.rows * options.accumulation,
         max_completion_length=options.completion,
         beta=options.beta,
         max_steps=1 + options.steps,
@@ -117,6 +117,7 @@ def build(kind, folder, options, vocabulary):
         train_dataset=datasets.Dataset.from_dict({"prompt": list(map(str, range(100)))}),
         processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(folder),
         rollout_func=fixed_rollouts(options, vocabulary),
+        **({} if kind is trl.GRPOTrainer else {"max_tokens": options.max_tokens}),
     )
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
@@ -136,6 +137,9 @@ def main():
     parser.add_argument("--config", type=Path, default=SHAPE)
     parser.add_argument("--prompt", type=int, default=4096)
     parser.add_argument("--completion", type=int, default=1024, help="the longest")
+    parser.add_argument("--rows", type=int, default=2, help="in a micro-batch")
+    parser.add_argument("--accumulation", type=int, default=8, help="micro-batches in a step")
+    parser.add_argument("--max-tokens", type=int, help="in a piece; by default, as memory allows")
     parser.add_argument("--beta", type=float, default=0.0, help="above 0, adds a reference pass")
     parser.add_argument("--steps", type=int, default=2, help="timed, after one that is not")
     options = parser.parse_args()

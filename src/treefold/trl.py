@@ -3,6 +3,22 @@
 from treefold._errors import needs_extra
 
 with needs_extra("trl"):
-    from treefold.trainers.trl._trainer import GRPOTrainer
+    from treefold.trainers.trl._trainers import (
+        DistillationTrainer,
+        DPOTrainer,
+        GRPOTrainer,
+        KTOTrainer,
+        RewardTrainer,
+        RLOOTrainer,
+        SFTTrainer,
+    )
 
-__all__ = ["GRPOTrainer"]
+__all__ = [
+    "DPOTrainer",
+    "DistillationTrainer",
+    "GRPOTrainer",
+    "KTOTrainer",
+    "RLOOTrainer",
+    "RewardTrainer",
+    "SFTTrainer",
+]

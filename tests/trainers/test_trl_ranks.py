@@ -10,6 +10,7 @@ from accelerate import DistributedType, ParallelismConfig, PartialState
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from trl.generation.vllm_generation import VLLMGeneration
+from trl_datasets import both_watched
 from trl_runs import (
     LONG_PROMPTS,
     OFF_POLICY,
@@ -95,7 +96,18 @@ def check_weights_sent_to_vllm(model, folder, **options):
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
 
 
+def check_other_trainers(model, folder, **options):
+    assert_folds_alike(model, folder, name="RLOOTrainer", beta=0.1, learning_rate=0.03, **options)
+    one_piece = {"gradient_accumulation_steps": 1, "per_device_train_batch_size": 8}
+    assert_folds_alike(model, folder, **one_piece, **options)
+    stock, folded = both_watched("DPOTrainer", model, folder, **options)
+    assert_same(stock, folded)
+    assert folded.warnings == []
+    assert folded.trained == folded.distinct_tokens()
+
+
 def check_ddp(model, folder):
+    check_other_trainers(model, folder)
     check_long_prompts(model, folder, DistributedDataParallel)
     check_ranks_go_the_same_way(model, folder)
     adapter = {"peft_config": peft.LoraConfig(r=4, target_modules="all-linear")}
@@ -105,6 +117,7 @@ def check_ddp(model, folder):
 
 
 def check_fsdp2(model, tied, folder):
+    check_other_trainers(tied, folder, **FSDP2)
     check_weights_sent_to_vllm(model, folder, **FSDP2)
     check_weights_sent_to_vllm(tied, folder, beta=0.1, **FSDP2)
     check_long_prompts(model, folder, FSDPModule, **FSDP2)

@@ -125,36 +125,47 @@ def distinct_tokens(rows):
 
 
 def weights(model):
-    named = model.named_parameters()
+    named = list(model.named_parameters())
+    if hasattr(named[0][1], "ds_id"):
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters([p for _, p in named]):
+            return {name: p.detach().clone() for name, p in named}
     return {
         name: (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().to("cpu", copy=True)
         for name, p in named
     }
 
 
-def create(kind, model, folder, *, data=None, arguments=(), **options):
-    """`arguments` are the trainer's, and `options` its config's."""
-    defaults = {
+def common_options():
+    return {
         "use_cpu": rank_device() == "cpu",
         **{"bf16": False, "report_to": "none", "disable_tqdm": True},
-        **{"save_strategy": "no", "logging_steps": 1, "max_completion_length": 12},
+        **{"save_strategy": "no", "logging_steps": 1},
         **{"per_device_train_batch_size": 2, "per_device_eval_batch_size": 8},
-        "pad_to_multiple_of": None,
         # Adam would hide a gradient's scale, and so would clipping.
         **{"optim": "sgd", "learning_rate": 0.3, "max_grad_norm": 0.0},
     }
+
+
+def create(kind, model, folder, *, data=None, arguments=(), **options):
+    """`arguments` are the trainer's, and `options` its config's."""
+    defaults = common_options() | {"max_completion_length": 12, "pad_to_multiple_of": None}
     arguments = {"rollout_func": rollouts, "processing_class": tokenizer()} | dict(arguments)
     torch.manual_seed(0)  # older versions draw an adapter's weights before they seed
+    config = trl.RLOOConfig if issubclass(kind, trl.RLOOTrainer) else trl.GRPOConfig
+    if config is trl.RLOOConfig:  # which takes no rollouts from outside
+        del arguments["rollout_func"]
     return kind(
         model,
-        reward,
-        trl.GRPOConfig(str(folder), **(defaults | SMALL | options)),
+        arguments.pop("reward_funcs", reward),
+        config(str(folder), **(defaults | SMALL | options)),
         train_dataset=prompts(12, 40) if data is None else data,
         **arguments,
     )
 
 
-def train(kind, model, folder, *, setup=None, resume=None, **options):
+def train(kind, model, folder, *, setup=None, resume=None, create=create, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trainer = create(kind, model, folder, **options)
@@ -181,10 +192,10 @@ def _watch(run):
         run.batches.append([prompt + completion for prompt, completion in pairs])
         return result
 
-    for model in run.trainer.model, run.trainer.ref_model:
+    for model in run.trainer.model, getattr(run.trainer, "ref_model", None):
         if model is not None:
             model.get_input_embeddings().register_forward_pre_hook(count)
-    if rollout_func := run.trainer.rollout_func:
+    if rollout_func := getattr(run.trainer, "rollout_func", None):
         run.trainer.rollout_func = record
 
 
@@ -203,8 +214,8 @@ def assert_same(stock, folded, tolerance=1e-4, ignoring=()):
     assert moved > 10 * tolerance
 
 
-def both(model, folder, mixin=None, **options):
-    kinds = [trl.GRPOTrainer, treefold.trl.GRPOTrainer]
+def both(model, folder, mixin=None, name="GRPOTrainer", **options):
+    kinds = [getattr(trl, name), getattr(treefold.trl, name)]
     if mixin is not None:
         kinds = [type("Custom", (mixin, kind), {}) for kind in kinds]
     return [train(kind, model, folder, **options) for kind in kinds]

@@ -27,18 +27,26 @@ def check_version() -> None:
         warnings.warn(f"{tested}, not {trl.__version__}", stacklevel=2)
 
 
+def in_parallelism(trainer: Any) -> str | None:
+    """For every trainer."""
+    parallelism = trainer.accelerator.parallelism_config
+    if parallelism is not None and parallelism.non_data_parallel_size > 1:
+        return "parallelism_config asks for tensor, context or sequence parallelism"
+    if trainer.args.n_gpu > 1:
+        return "DataParallel is not supported; launch one process a GPU"
+    plugin = trainer.accelerator.state.deepspeed_plugin
+    if plugin and plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size", 0) > 1:
+        return "DeepSpeed's config asks for tensor parallelism"
+    return None
+
+
 def in_setup(trainer: Any) -> str | None:
+    """For those that defer their update."""
     accelerator, args = trainer.accelerator, trainer.args
-    parallelism = accelerator.parallelism_config
     causes = {
-        "DeepSpeed is not supported; DDP and FSDP2 are": trainer.is_deepspeed_enabled,
         "FSDP1 is not supported; set fsdp_version to 2": (
             trainer.is_fsdp_enabled and not accelerator.is_fsdp2
         ),
-        "parallelism_config asks for tensor, context or sequence parallelism": (
-            parallelism is not None and parallelism.non_data_parallel_size > 1
-        ),
-        "DataParallel is not supported; launch one process a GPU": args.n_gpu > 1,
         "ddp_static_graph needs the same passes in every step": (
             args.ddp_static_graph and accelerator.num_processes > 1
         ),
@@ -49,7 +57,7 @@ def in_setup(trainer: Any) -> str | None:
             args.use_liger_kernel and hasattr(trainer, "compute_liger_loss")
         ),
     }
-    return next((cause for cause, found in causes.items() if found), None)
+    return in_parallelism(trainer) or next(filter(causes.get, causes), None)
 
 
 def in_model(model: Model, share_dropout: bool) -> str | None:

@@ -76,16 +76,19 @@ class PaddedRows:
         width = self.ids.shape[1]
         return max(width, self.rows_at_once * width - self.prompt_width)
 
+    @property
+    def has_images(self) -> bool:
+        return any(part.get("pixel_values") is not None for part in self.inputs)
+
     def try_folding(
-        self, model: Model, temperature: float, share_dropout: bool, bounded: bool = True
+        self, model: Model, temperature: float, share_dropout: bool, max_tokens: int | None
     ) -> Job | Obstacle:
-        """Scores the completions, in pieces of `max_tokens` if `bounded`."""
+        """Scores the completions."""
         loss_mask = self.mask.clone()
         loss_mask[:, : self.prompt_width] = 0
         ranks = Ranks(model)
         with ranks.failing_together():
             rows = read_rows(model, self.ids, self.mask, loss_mask, temperature, *self.inputs)
-            max_tokens = self.max_tokens if bounded else None
             return try_folding(model, ranks, rows, max_tokens, share_dropout)
 
 
@@ -96,7 +99,8 @@ def as_trl_runs_it(trainer: Any, model: Model, aux_loss: bool) -> Iterator[None]
         stack.enter_context(trainer.accelerator.autocast())
         if hasattr(model.config, "output_router_logits"):
             stack.enter_context(replaced(model.config, output_router_logits=aux_loss))
-        if trainer.args.cast_lm_head_to_fp32 and (layer := model.output_layer) is not None:
+        casts = getattr(trainer.args, "cast_lm_head_to_fp32", False)  # RLOO has no such option
+        if casts and (layer := model.output_layer) is not None:
             in_float32 = torch.autocast(model.device.type, enabled=False)(layer.forward)
             stack.enter_context(replaced(layer, forward=in_float32))
         yield

@@ -4,7 +4,8 @@ TRL's loss takes one micro-batch, whose rows belong to several groups, and talks
 `treefold.backward` needs a piece's gradient before the other pieces have run. So the loss runs
 twice. A *rehearsal*, without side effects, gives the gradient of the rows that are ready. When all
 are, the *replay* runs each micro-batch as the stock trainer would, for the loss, the metrics and
-the true gradient of every score, against which the rehearsals are checked.
+the true gradient of every score, against which the rehearsals are checked. A step that is one piece
+needs no rehearsal.
 """
 
 import collections
@@ -15,9 +16,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-import trl
 from torch import Tensor, nn
 
+from treefold.head._chunk import upload
 from treefold.models import TOKEN_TYPES, Job, Ranks, Scores, backward_job, replaced, score_job
 from treefold.trainers.trl._rows import IMAGE_INPUTS, MicroBatch, PaddedRows, as_trl_runs_it
 
@@ -31,6 +32,8 @@ class Call:
 
     batch: MicroBatch
     keywords: dict[str, Any]
+    scale: Tensor  # by which the trainer multiplies that loss
+    options: dict[str, Any]  # of its backward pass
 
 
 @dataclass
@@ -66,19 +69,24 @@ class Answer:
 
 
 def replay(
-    trainer: Any, model: nn.Module, calls: Sequence[Call], answers: Sequence[Answer | None]
+    trainer: Any,
+    model: nn.Module,
+    calls: Sequence[Call],
+    answers: Sequence[Answer | None],
+    backward: Callable[..., None] | None = None,
 ) -> Tensor:
     """The stock trainer's forward and backward passes. Returns the sum of the losses."""
     accelerator, losses = trainer.accelerator, []
     syncs_at_end = accelerator.sync_gradients
     syncs_always = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+    syncs_always |= trainer.is_deepspeed_enabled
     for call, answer in zip(calls, answers, strict=True):
         last = call is calls[-1]
         accelerator.sync_gradients = syncs_at_end and last
         syncing = contextlib.nullcontext() if last or syncs_always else accelerator.no_sync(model)
         with syncing, replaced(trainer, _answer=answer):
-            loss = trainer.compute_loss(model, call.batch, **call.keywords)
-            accelerator.backward(loss)
+            loss = trainer.compute_loss(model, call.batch, **call.keywords) * call.scale
+            (backward or accelerator.backward)(loss, **call.options)
         losses.append(loss.detach())
     return torch.stack(losses).sum()
 
@@ -89,6 +97,7 @@ class DeferredUpdate:
     def __init__(self, trainer: Any, job: Job, calls: Sequence[Call], rows: PaddedRows) -> None:
         self.trainer, self.job, self.calls, self.rows = trainer, job, calls, rows
         self.model = model = job.model
+        self.ranks = Ranks(model)
         self.loss = torch.zeros(())
         self.scores_were_used = False
 
@@ -104,6 +113,14 @@ class DeferredUpdate:
         }
         if trainer.aux_loss_enabled:
             self.scores["aux_loss"] = torch.zeros((), device=model.device)
+
+    def in_one_piece(self) -> None:
+        """All scores are ready before any gradient is needed."""
+        with self._as_trl_runs_it():
+            scores = score_job(self.job, entropy=True)
+        rows = torch.arange(len(self.rows.ids))
+        self._keep(scores, rows)
+        self._linear_loss(scores, rows, self._replay()).backward()
 
     def in_one_pass(self) -> bool:
         """Returns whether the rehearsals were right. If not, a second pass has made up for it."""
@@ -128,19 +145,44 @@ class DeferredUpdate:
         self._keep(scores, torch.arange(len(self.rows.ids)))
         self._apply(self._replay())
 
+    def step_the_engine(self) -> None:
+        """DeepSpeed ends a step with a backward pass that reaches every parameter: one of zeros."""
+        with self._as_trl_runs_it():
+            zero = score_job(self.job.emptied(), entropy=False).logprobs.sum()
+        self.trainer.accelerator.backward(zero, **self.calls[-1].options)
+
     def _as_trl_runs_it(self) -> contextlib.AbstractContextManager[None]:
         return as_trl_runs_it(self.trainer, self.model, self.trainer.aux_loss_enabled)
 
     def _backward(self, gradients_of: Callable[[Scores, Tensor], Tables], entropy: bool) -> None:
-        def linear_loss(scores: Scores, rows: Tensor) -> Tensor:
-            loss = scores.logprobs.sum() * 0
-            for name, table in gradients_of(scores, rows).items():
-                gradient = table if name == "aux_loss" else table[rows]
-                loss = loss + (self._completions(scores, name) * gradient).sum()
-            return loss
+        factor: Tensor | int = 1
+        with contextlib.ExitStack() as stack:
+            if (engine := self.ranks.engine) is not None:  # which would scale each a second time
+                factor = engine.own.gradient_accumulation_steps() / engine.loss_scale()
+                stack.enter_context(engine.accumulating())
 
-        with self._as_trl_runs_it():
-            backward_job(self.job, Ranks(self.model), linear_loss, entropy=entropy)
+            def loss(scores: Scores, rows: Tensor) -> Tensor:
+                return self._linear_loss(scores, rows, gradients_of(scores, rows)) * factor
+
+            stack.enter_context(self._as_trl_runs_it())
+            backward_job(self.job, self.ranks, loss, entropy=entropy)
+
+    def _linear_loss(self, scores: Scores, rows: Tensor, gradients: Tables) -> Tensor:
+        loss, rows = scores.logprobs.sum() * 0, upload(rows, self.model.device)
+        for name, table in gradients.items():
+            gradient = table if name == "aux_loss" else table[rows]
+            loss = loss + (self._completions(scores, name) * gradient).sum()
+        return loss
+
+    def _to_the_leaves(self, loss: Tensor, **options: Any) -> None:
+        """The trainer's backward pass, which scales under fp16, but never DeepSpeed's step."""
+        if (engine := self.ranks.engine) is None:
+            self.trainer.accelerator.backward(loss, **options)
+        elif engine.is_reached_by(loss):  # as a subclass's loss may be
+            with engine.accumulating():
+                engine.own.backward(loss, **options)
+        else:
+            (loss * engine.loss_scale()).backward()
 
     def _apply(self, gradients: Tables) -> None:
         self._backward(lambda *_: gradients, entropy="entropy" in gradients)
@@ -150,6 +192,7 @@ class DeferredUpdate:
         return values if name == "aux_loss" else values[:, self.rows.prompt_width :]
 
     def _keep(self, scores: Scores, rows: Tensor) -> None:
+        rows = upload(rows, self.model.device)
         for name, table in self.scores.items():
             values = self._completions(scores, name).detach()
             if name == "aux_loss":
@@ -184,13 +227,13 @@ class DeferredUpdate:
     def _rehearse(self, scores: Scores, rows: Tensor, rehearsed: Tables) -> Tables:
         """Adds these rows' gradients to `rehearsed`. Rows still to come have scores of zero."""
         self._keep(scores, rows)
-        accelerator = self.trainer.accelerator
         answers = {index: self._answer(index) for index in self.owners[rows].unique().tolist()}
-        for answer in answers.values():
-            stand_in = _StandIn(self.trainer, answer)
-            loss = trl.GRPOTrainer._compute_loss(stand_in, answer.model, answer.batch)
-            accelerator.backward(loss)  # which scales it, under fp16
+        for index, answer in answers.items():
+            call, stand_in = self.calls[index], _StandIn(self.trainer, answer)
+            loss = self.trainer._stock._compute_loss(stand_in, answer.model, answer.batch)
+            self._to_the_leaves(loss * call.scale, **call.options)
 
+        rows = upload(rows, self.model.device)
         for name, table in self._collect(answers).items():
             if name == "aux_loss":
                 rehearsed[name] = table * (len(self.calls) / len(answers))
@@ -200,7 +243,8 @@ class DeferredUpdate:
 
     def _replay(self) -> Tables:
         answers = [self._answer(index) for index in range(len(self.calls))]
-        self.loss = replay(self.trainer, self.model.outermost, self.calls, answers)
+        model = self.model.outermost
+        self.loss = replay(self.trainer, model, self.calls, answers, self._to_the_leaves)
         self.scores_were_used = any(answer.given for answer in answers)
         return self._collect(dict(enumerate(answers)))
 

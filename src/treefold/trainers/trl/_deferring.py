@@ -1,11 +1,9 @@
-"""`treefold.trl.GRPOTrainer`."""
+"""For trainers that scatter a group's rows over micro-batches, as GRPO and RLOO do."""
 
-import warnings
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
-import trl
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from trl.trainer.utils import (
@@ -14,45 +12,37 @@ from trl.trainer.utils import (
     unsplit_pixel_values_by_grid,
 )
 
-from treefold.forest._inputs import check_flags
-from treefold.models import TOKEN_TYPES, Job, Model, Ranks, replaced, score_job
+from treefold.forest._inputs import check_flags, read_count
+from treefold.models import TOKEN_TYPES, Job, Model, Ranks, folded, replaced, score_job
 from treefold.trainers.trl import _obstacles
+from treefold.trainers.trl._base import SAVING, Base
+from treefold.trainers.trl._room import Room
 from treefold.trainers.trl._rows import IMAGE_INPUTS, MicroBatch, PaddedRows, as_trl_runs_it
 from treefold.trainers.trl._update import Answer, Call, DeferredUpdate, replay
-
-_obstacles.check_version()
 
 _Scores: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]
 
 
-class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
-    """TRL's `GRPOTrainer`, with each prefix that rows share computed once an optimizer step.
+class Deferring(Base):
+    """Folds all micro-batches of an optimizer step together."""
 
-    It takes the same arguments, and two more.
-
-    Args:
-        keep_groups: where one generation feeds several optimizer steps, give each step whole
-            groups, not the shuffled rows that TRL would. That saves more, and changes the result.
-        share_dropout: fold a model that has dropout outside attention, such as LoRA's; rows that
-            share a token then share its masks. If false, such a model runs unfolded.
-    """
+    _stock: ClassVar[Any]  # TRL's own class
 
     def __init__(
-        self, *args: Any, keep_groups: bool = False, share_dropout: bool = True, **kwargs: Any
+        self, *args: Any, keep_groups: bool = False, max_tokens: int | None = None, **kwargs: Any
     ) -> None:
-        check_flags(keep_groups=keep_groups, share_dropout=share_dropout)
+        check_flags(keep_groups=keep_groups)
+        self._max_tokens = None if max_tokens is None else read_count(max_tokens, "max_tokens")
         super().__init__(*args, **kwargs)
-        self._keep_groups, self._share_dropout = keep_groups, share_dropout
-        self._warned: set[str] = set()
+        self._keep_groups, self._room = keep_groups, Room()
         self._put_off: list[Call] = []
         self._answer: Answer | None = None  # during a replay
         self._unshuffled: MicroBatch | None = None
         self._obstacle = _obstacles.in_setup(self)
         if self._obstacle is not None:
             self._warn_unfolded(self._obstacle)
-        self._two_passes = self.top_entropy_quantile < 1 or any(
-            getattr(type(self), name) is not getattr(GRPOTrainer, name)
-            for name in ("_compute_loss", "_get_per_token_logps_and_entropies")
+        self._two_passes = getattr(self, "top_entropy_quantile", 1) < 1 or self._overrides(
+            _compute_loss=self._stock, _get_per_token_logps_and_entropies=Deferring
         )
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
@@ -61,38 +51,49 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any) -> Any:
         """Puts each micro-batch's loss off until the optimizer step's last one."""
-        if not self._put_off and (cause := self._obstacle or self._obstacle_in(model.train())):
+        model.train()  # as the step will
+        if not self._put_off and (cause := self._obstacle or self._obstacle_in(model)):
             self._warn_unfolded(cause)
             self._log_saving(1.0)
             with replaced(self, _obstacle=cause):
                 return super().training_step(model, inputs, num_items_in_batch)
 
-        own = vars(self).get("compute_loss", self.compute_loss)
+        accelerator, asked = self.accelerator, []
+        own_loss, own_backward = self.compute_loss, accelerator.backward
+        total = torch.zeros((), device=self.args.device)
 
-        def put_off(model: nn.Module, batch: MicroBatch, **keywords: Any) -> Tensor:
-            self._put_off.append(Call(batch, keywords))
-            loss = torch.zeros((), device=self.args.device)
+        def compute_loss(_: nn.Module, batch: MicroBatch, **keywords: Any) -> Tensor:
+            asked.append((batch, keywords))
+            return torch.ones_like(total)  # which shows how the trainer scales a loss
+
+        def backward(scale: Tensor, **options: Any) -> None:
+            self._put_off.append(Call(*asked.pop(), scale, options))
             complete = len(self._put_off) >= self.current_gradient_accumulation_steps
-            if complete or self.accelerator.sync_gradients:
+            if complete or accelerator.sync_gradients:
                 calls, self._put_off = self._put_off, []
-                with replaced(self, compute_loss=own):
-                    loss += self._update(model, calls)
-            return loss.requires_grad_()  # the trainer's backward pass ends right here
+                with (
+                    replaced(self, compute_loss=own_loss),
+                    replaced(accelerator, backward=own_backward),
+                    self.compute_loss_context_manager(),
+                ):
+                    total.add_(self._update(model, calls))
 
         # On the object, so that it also comes before a subclass's compute_loss.
-        with replaced(self, compute_loss=put_off):
-            return super().training_step(model, inputs, num_items_in_batch)
+        with replaced(self, compute_loss=compute_loss), replaced(accelerator, backward=backward):
+            super().training_step(model, inputs, num_items_in_batch)
+        return total
 
     def _update(self, model: nn.Module, calls: list[Call]) -> Tensor:
         view, rows = Model(model), PaddedRows.of([call.batch for call in calls])
         with as_trl_runs_it(self, view, self.aux_loss_enabled):
-            job = rows.try_folding(view, self.temperature, self._share_dropout)
+            budget = self._budget(view, rows)
+            job = rows.try_folding(view, self.temperature, self._share_dropout, budget)
         in_batches = (_obstacles.in_batch(call.batch) for call in calls)
         cause = _first([_obstacles.in_job(view, job), *in_batches])
-        folded = job.plan.computed_tokens if isinstance(job, Job) else 0
-        # The two ways talk to other ranks in different orders, so all must go the same way.
-        ranks = gather_object([(cause, int(rows.mask.sum()), folded)])
-        causes, before, after = zip(*ranks, strict=True)
+        sizes = [piece.size for piece in job.plan.pieces] if isinstance(job, Job) else []
+        # The ways below talk to other ranks in different orders, so all must go the same way.
+        ranks = gather_object([(cause, int(rows.mask.sum()), sum(sizes), len(sizes))])
+        causes, before, after, pieces = zip(*ranks, strict=True)
         if cause := _first(causes):
             self._warn_unfolded(cause)
             self._log_saving(1.0)
@@ -101,15 +102,43 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
         assert isinstance(job, Job)
         update = DeferredUpdate(self, job, calls, rows)
-        if self._two_passes:
-            update.in_two_passes()
-        elif not update.in_one_pass():
-            self._two_passes = True
-            self._warn("treefold adds a forward pass to each step: compute_loss is not TRL's own")
+        with self._room.measuring(job, rows.has_images):
+            if max(pieces) == 1 and self._has_trls_loss() and not self.is_deepspeed_enabled:
+                update.in_one_piece()
+            elif self._two_passes:
+                update.in_two_passes()
+            elif not update.in_one_pass():
+                self._two_passes = True
+                self._warn(
+                    "treefold adds a forward pass to each step: compute_loss is not TRL's own"
+                )
+        if self.is_deepspeed_enabled:
+            update.step_the_engine()
         if not any(gather_object([update.scores_were_used])):
             self._obstacle = "its loss does not call TRL's _get_per_token_logps_and_entropies"
         self._log_saving(1.0 if self._obstacle else sum(before) / max(sum(after), 1))
         return update.loss
+
+    def _budget(self, view: Model, rows: PaddedRows) -> int:
+        width = rows.ids.shape[1]
+        if self._max_tokens is not None:
+            return max(self._max_tokens, width)  # a row's own tokens are never cut
+        return self._room.max_tokens(view.device, rows.has_images, rows.max_tokens, width)
+
+    def _has_trls_loss(self) -> bool:
+        """Then it calls the model for nothing but its scores."""
+        return not self._overrides(
+            compute_loss=self._stock,
+            _compute_loss=self._stock,
+            _get_per_token_logps_and_entropies=Deferring,
+        )
+
+    def _overrides(self, **owners: type) -> bool:
+        """Whether any of these methods is not that of the class given for it."""
+        return any(
+            getattr(getattr(self, name), "__func__", None) is not getattr(owner, name)
+            for name, owner in owners.items()
+        )
 
     def _get_per_token_logps_and_entropies(
         self,
@@ -136,8 +165,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
                 input_ids.cpu(), attention_mask.cpu(), prompt_width, rows_at_once, inputs
             )
             with as_trl_runs_it(self, view, compute_aux_loss):
-                bounded = not view.needs_gradients()
-                job = rows.try_folding(view, self.temperature, self._share_dropout, bounded)
+                budget = None if view.needs_gradients() else self._budget(view, rows)
+                job = rows.try_folding(view, self.temperature, self._share_dropout, budget)
                 cause = _first(Ranks(view).gather(cause or _obstacles.in_job(view, job)))
                 if cause is None:
                     assert isinstance(job, Job)
@@ -151,6 +180,17 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             **others,
         )
         return stock
+
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+        """Transformers' `generate` then prefills each prompt once."""
+        elsewhere = self.use_vllm or getattr(self, "use_transformers_continuous_batching", False)
+        with folded([] if elsewhere or self._obstacle else [self.model], self._share_dropout):
+            return super()._generate_single_turn(*args, **kwargs)
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        models = [] if _obstacles.in_parallelism(self) else self.reward_funcs
+        with folded(models, self._share_dropout):
+            return super()._calculate_rewards(*args, **kwargs)
 
     def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> MicroBatch:
         batch: MicroBatch = super()._generate_and_score_completions(*args, **kwargs)
@@ -175,15 +215,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             return _obstacles.in_model(view, self._share_dropout)
 
     def _log_saving(self, ratio: float) -> None:
-        self._metrics["train"]["treefold/saving"].append(ratio)
-
-    def _warn_unfolded(self, cause: str) -> None:
-        self._warn(f"treefold runs GRPOTrainer unfolded: {cause}")
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=3)
+        self._metrics["train"][SAVING].append(ratio)
 
 
 def _score(job: Job, prompt_width: int, entropy: bool, device: torch.device) -> _Scores:

@@ -1,0 +1,80 @@
+"""The size of a step's pieces: as given, or by the memory of a GPU, which is simulated here."""
+
+import pytest
+import torch
+import trl
+from trl_runs import LONG_PROMPTS, assert_same, create, fresh_accelerate, prompts, save_model, train
+
+from treefold.trainers.trl import _room
+from treefold.trl import GRPOTrainer
+
+WEIGHTS, PER_TOKEN = 10**6, 1000  # bytes
+OPTIONS = LONG_PROMPTS | {"data": prompts(6, 40)}
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    with fresh_accelerate():
+        yield
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def stock(model, tmp_path_factory):
+    with fresh_accelerate():
+        return train(trl.GRPOTrainer, model, tmp_path_factory.mktemp("stock"), **OPTIONS)
+
+
+def pieces_by_step(model, folder, stock, steps, **options):
+    def setup(trainer):
+        def count(_, args):
+            if torch.is_grad_enabled():
+                steps.setdefault(trainer.state.global_step, []).append(args[0].numel())
+
+        trainer.model.get_input_embeddings().register_forward_pre_hook(count)
+
+    folded = train(GRPOTrainer, model, folder, setup=setup, **OPTIONS, **options)
+    assert_same(stock, folded)
+    assert folded.trained == folded.distinct_tokens()
+    return list(steps.values())
+
+
+@pytest.mark.parametrize(("max_tokens", "largest"), [(1, 52), (60, 60), (1000, None)])
+def test_max_tokens_sets_them(model, stock, tmp_path, max_tokens, largest):
+    steps = pieces_by_step(model, tmp_path, stock, {}, arguments={"max_tokens": max_tokens})
+    for sizes in steps:
+        assert len(sizes) == 1 if largest is None else max(sizes) <= largest
+
+
+def test_max_tokens_is_checked(model, tmp_path):
+    with pytest.raises(ValueError, match=r"^max_tokens: must be at least 1"):
+        create(GRPOTrainer, model, tmp_path, arguments={"max_tokens": 0})
+
+
+@pytest.mark.parametrize(("fraction", "grows"), [(1.0, True), (0.11, False)])
+def test_they_grow_into_the_memory_that_this_process_may_take(
+    model, stock, tmp_path, monkeypatch, fraction, grows
+):
+    def peak(_):
+        return WEIGHTS + PER_TOKEN * max(
+            sizes[0] + max(sizes[1:] or [0]) for sizes in steps.values()
+        )
+
+    steps, total = {}, 10 * WEIGHTS
+    card = {
+        "mem_get_info": lambda _: (total - WEIGHTS, total),
+        "get_per_process_memory_fraction": lambda _: fraction,
+        "max_memory_allocated": peak,
+        **dict.fromkeys(("memory_allocated", "memory_reserved"), lambda _: WEIGHTS),
+    }
+    for name, function in card.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+    monkeypatch.setattr(_room, "_is_measurable", lambda _: True)
+    first, *later = pieces_by_step(model, tmp_path, stock, steps)
+    assert len(first) > 1
+    assert all((len(sizes) == 1) == grows for sizes in later)
+    assert peak(None) <= fraction * total
