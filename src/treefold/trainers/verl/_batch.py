@@ -39,6 +39,10 @@ class Batch:
         media = list(tu.get(data, "multi_modal_inputs", ())) or [None] * len(self.lengths)
         self._media = list(map(_unwrapped, media))
 
+    @property
+    def has_media(self) -> bool:
+        return any(self._media)
+
     def option(self, key: str, default: Any) -> Any:
         return tu.get_non_tensor_data(self.data, key, default)
 

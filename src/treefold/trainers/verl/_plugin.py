@@ -32,11 +32,14 @@ def _is_on(model_config: Any) -> bool:
 
 def _new_engine(stock: Callable[..., Any], registry: Any, args: Any, keywords: Any) -> Any:
     def new(model_type: str, backend: str, *rest: Any, **configs: Any) -> Any:
-        if model_type != "language_model" or not _is_on(configs.get("model_config")):
+        is_known = model_type in ("language_model", "value_model")
+        if not is_known or not _is_on(configs.get("model_config")):
             return stock(model_type, backend, *rest, **configs)
+        from treefold.trainers.verl._critic import new_critic
         from treefold.trainers.verl._engine import new_engine
 
-        return new_engine(registry.get_engine_cls(model_type, backend), *rest, **configs)
+        make = new_engine if model_type == "language_model" else new_critic
+        return make(registry.get_engine_cls(model_type, backend), *rest, **configs)
 
     return new(*args, **keywords)
 

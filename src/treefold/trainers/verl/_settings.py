@@ -5,7 +5,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from treefold.trainers.verl._plugin import SHARE_DROPOUT
+from treefold.trainers.verl._plugin import SETTING, SHARE_DROPOUT
 
 # These take a mean, or choose tokens, over the rows that they are given at once.
 _BATCH_LOSSES = ("clip_cov", "geo_mean", "kl_cov")
@@ -24,9 +24,16 @@ def read(config: Any) -> dict[str, bool]:
 
 
 def pass_on_to_engines(config: Any) -> None:
+    models = ["actor_rollout_ref.model"]
+    if (critic := OmegaConf.select(config, "critic.model")) is not None:
+        models.append("critic.model")
+        names = critic.get("external_lib") or []
+        names = dict.fromkeys([*([names] if isinstance(names, str) else names), SETTING])
+        OmegaConf.update(config, "critic.model.external_lib", list(names), force_add=True)
     if not read(config)["share_dropout"]:
-        key = f"actor_rollout_ref.model.override_config.{SHARE_DROPOUT}"
-        OmegaConf.update(config, key, False, force_add=True)
+        for model in models:
+            key = f"{model}.override_config.{SHARE_DROPOUT}"
+            OmegaConf.update(config, key, False, force_add=True)
 
 
 def warn_of_batching(config: Any, mini_batches: int) -> None:
