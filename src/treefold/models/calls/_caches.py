@@ -1,17 +1,12 @@
-"""The cache that a folded call returns, in the caller's layout."""
+"""Tells the kinds of Transformers' caches apart."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
-
-from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 CACHES = "past_key_values", "cache_params"  # the names of the argument, and of the output
 
 
 def has_content(cache: Any) -> bool:
-    if isinstance(cache, DeferredCache):
+    if getattr(cache, "is_deferred", False):
         return True
     layers = getattr(cache, "layers", None)
     if layers and not any(hasattr(layer, "get_seq_length") for layer in layers):  # no attention
@@ -19,42 +14,7 @@ def has_content(cache: Any) -> bool:
     return not hasattr(cache, "get_seq_length") or bool(cache.get_seq_length() > 0)
 
 
-def holds_only_attention(cache: DynamicCache) -> bool:
+def holds_only_attention(cache: Any) -> bool:
+    from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
     return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
-
-
-class SpreadingCache(DynamicCache):
-    """Stays empty, so that attention gets the folded keys and values. `filled` gets them spread."""
-
-    def __init__(self, config: Any, spread: Callable[[Tensor], Tensor]) -> None:
-        super().__init__(config=config)
-        self.filled, self._spread = DynamicCache(config=config), spread
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self.filled.update(self._spread(key_states), self._spread(value_states), *args, **kwargs)
-        return key_states, value_states
-
-
-class DeferredCache(DynamicCache):
-    """Is computed, unfolded, when it is first used. Most callers never use the one that they get.
-
-    It is for what a folded pass does not make: a recurrence's last state in each row, or keys at
-    positions that count padding.
-    """
-
-    def __init__(self, config: Any, compute: Callable[[], DynamicCache]) -> None:
-        super().__init__(config=config)
-        del vars(self)["layers"]
-        self._compute = compute
-
-    @functools.cached_property
-    def layers(self) -> Any:  # type: ignore[override]
-        cache = self._compute()
-        del self._compute
-        vars(self).update(vars(cache))
-        self.__class__ = DynamicCache  # type: ignore[assignment]
-        return cache.layers
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        len(self.layers)  # a copy must not wait for a model
-        return self.__reduce_ex__(protocol)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache
 
 from treefold.models.calls._arguments import Arguments, refuse
 from treefold.models.calls._backbone import Backbone
@@ -60,6 +59,8 @@ class Prefill:
 
 def read_prefill(model: Backbone, arguments: Arguments, cache: Any) -> Prefill:
     """Raises `CannotFold`."""
+    from transformers import DynamicCache
+
     if type(cache) is not DynamicCache or any(map(_has_a_size, cache.layers)):
         refuse(f"a call fills a {type(cache).__name__}", "pass a new DynamicCache, or none")
     if arguments.boundaries:

@@ -18,7 +18,7 @@ from treefold.models._undo import restoring
 from treefold.models.calls._arguments import check_what_the_head_reads, read_arguments
 from treefold.models.calls._backbone import Backbone
 from treefold.models.calls._batch import Batch, Layout, read_batch
-from treefold.models.calls._caches import CACHES, DeferredCache, SpreadingCache
+from treefold.models.calls._caches import CACHES
 from treefold.models.calls._folding import Folding
 from treefold.models.calls._later import for_later
 from treefold.models.calls._layouts import Finding, probe_layout
@@ -146,6 +146,8 @@ class _Call:
         return prefill.run(self._model, self._forward, self._given)
 
     def _fold(self, batch: Batch, job: Job, finding: Finding) -> Any:
+        from treefold.models.calls._returned import DeferredCache, SpreadingCache
+
         model, (piece,) = self._model, job.plan.pieces
         index = torch.full(batch.arguments.ids.shape, -1)
         index.view(-1)[batch.slots] = job.plan.states
