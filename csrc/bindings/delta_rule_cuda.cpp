@@ -14,7 +14,7 @@ using namespace nb::literals;
 
 namespace treefold {
 
-void bind_gpu_delta_rule(nb::module_& module) {
+void bind_gpu_delta_rule(const nb::module_& module) {
   using Addresses = std::array<uintptr_t, 3>;  // the members of a Device
 
   nb::class_<delta::Pass, gpu::Pass>(module, "DeltaPass")

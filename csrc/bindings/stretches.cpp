@@ -11,7 +11,7 @@
 
 namespace treefold {
 
-void bind_stretches(nanobind::module_& module) {
+void bind_stretches(const nanobind::module_& module) {
   using nanobind::literals::operator""_a;
   nanobind::class_<Stretches>(module, "Stretches")
       .def(nanobind::init<const Forest&, const std::vector<int32_t>&>(), "forest"_a, "exits"_a)

@@ -349,7 +349,8 @@ struct Backward {
     Operand<T, kRows> ds_;
   };
 
-  TREEFOLD_DEVICE void run() const {
+  // Draws the task, and readies the barriers.
+  TREEFOLD_DEVICE void set_up() const {
     if (threadIdx.x == 0) {
       if (rank() == 0 || arguments.turns == nullptr) shared.task = draw_task(arguments, kBlocks);
       shared.keys_full.init(1);
@@ -365,6 +366,10 @@ struct Backward {
       if (rank() == 1 && threadIdx.x == 0) shared.task = read_partner(shared.task);
       sync_blocks<kBlocks>();
     }
+  }
+
+  TREEFOLD_DEVICE void run() const {
+    set_up();
     const int warp = warp_index();
     if (warp < kGroupWarps) {
       shrink_registers<24>();

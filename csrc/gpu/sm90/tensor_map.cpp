@@ -23,6 +23,7 @@ PFN_cuTensorMapEncodeTiled_v12000 encoder() {
 
 }  // namespace
 
+// NOLINTNEXTLINE(misc-const-correctness): the driver takes a pointer to mutable data
 CUtensorMap map_panels(void* data, int32_t size, std::initializer_list<Axis> axes) {
   constexpr size_t kMaxRank = 5;
   std::array<cuuint64_t, kMaxRank> lengths{static_cast<cuuint64_t>(size)};

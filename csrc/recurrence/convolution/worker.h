@@ -148,7 +148,7 @@ struct Batch {
 };
 
 template <class Lanes, int kTaps, int kBatch, bool kSilu>
-class Forward {
+class Forward {  // NOLINT(*.Padding): a thread has only one
  public:
   TREEFOLD_WORKER_FUNCTION Forward(const Rows<Lanes>& rows, const Results& results)
       : rows_(rows), out_(static_cast<Element*>(results.out)), window_(rows) {}

@@ -179,7 +179,8 @@ class ChunkGradients {
     Sums products;
     start_key_product<P>(products, shared().readers[side_], shared().readers[kKeys]);
     const PerToken<float> factors = of_side(scalars.q_factor, scalars.k_factor);
-    const float sign = side_ == kQueries ? rule.scale : rule.correct ? -1 : 0;
+    const float correction = rule.correct ? -1 : 0;
+    const float sign = side_ == kQueries ? rule.scale : correction;
     const float readers[] = {sign * factors.at_row(0), sign * factors.at_row(1)};
     const Logarithm<Element> decays[] = {scalars.decay.at_row(0), scalars.decay.at_row(1)};
     P::wait(products);
@@ -225,7 +226,9 @@ class ChunkGradients {
   // A token's g decays what it and the later tokens read, and what the earlier ones left.
   TREEFOLD_DEVICE void store_gates(int head, const PerToken<float>& beta, float carried_weight) {
     const GateSums& sums = shared().sums;
-    PerToken<float> written = {}, d_decay, kept;
+    PerToken<float> written = {};
+    PerToken<float> d_decay;
+    PerToken<float> kept;
     float carried = 0;
 #pragma unroll
     for (const float part : sums.carried) carried += part * carried_weight;

@@ -86,7 +86,8 @@ TREEFOLD_DEVICE Sums weigh_pairs(const Sums& qk, const Sums& kk, const Scalars<E
   const float corrects = rule.correct ? 1 : 0;
   const float keys[] = {scalars.k_factor.at_row(0) * corrects,
                         scalars.k_factor.at_row(1) * corrects};
-  Sums scores, pairs;
+  Sums scores;
+  Sums pairs;
 #pragma unroll
   for (int own = 0; own < kOwnColumns; ++own) {
     const auto decay = scalars.decay.at_column(own);
@@ -139,7 +140,8 @@ __global__ __launch_bounds__(kThreads,
   for_heads([&](int h) { gates[h].load(rule, chunk, head + h); });
   P::template await<0>(shared.arrival, 0);
 
-  Sums qk, kk;
+  Sums qk;
+  Sums kk;
   start_key_product<P>(qk, shared.q, shared.k);
   start_key_product<P>(kk, shared.k, shared.k);
   find_factors<P>(shared.q, rule.normalize, shared.q_factors);

@@ -83,7 +83,9 @@ class Walker {
   // Returns the chunk's output, or its errors.
   TREEFOLD_DEVICE Operand step_on(int step, const Weights& weights) {
     WalkStage<P>& in = stage(step);
-    Sums known, errors, out;
+    Sums known;
+    Sums errors;
+    Sums out;
     for_rounded_panels([&]<bool kAdd>(Operand& state, int p) {
       P::template multiply<kAdd>(known, state, along_columns(in.k[p]));
       if constexpr (kReadsQueries) P::template multiply<kAdd>(out, state, along_columns(in.q[p]));
@@ -118,7 +120,8 @@ class Walker {
   // Returns the chunk's dV.
   TREEFOLD_DEVICE Operand step_back(int step, const Weights& weights) {
     WalkStage<P>& in = stage(step);
-    Sums through_state, d_errors;
+    Sums through_state;
+    Sums d_errors;
     for_rounded_panels([&]<bool kAdd>(Operand& d_state, int p) {
       P::template multiply<kAdd>(through_state, d_state, along_columns(in.k[p]));
     });
@@ -172,10 +175,8 @@ class Walker {
   }
 
   TREEFOLD_DEVICE void finish(int step, const Operand& result) {
-    const Where where = {kReversed      ? arguments_.d_v
-                         : kKeepsStates ? arguments_.errors
-                                        : arguments_.out,
-                         rows(step, head_), slice_};
+    const auto& forward = kKeepsStates ? arguments_.errors : arguments_.out;
+    const Where where = {kReversed ? arguments_.d_v : forward, rows(step, head_), slice_};
     const int slot = slot_before(step + 1);
     const bool keeps = kKeepsStates && slot != kNone;
     if constexpr (kReversed) __syncthreads();  // all have read q

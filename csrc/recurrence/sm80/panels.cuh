@@ -50,7 +50,8 @@ struct AmperePanels : Staged<T>, Synchronous {
   }
 
   template <bool kTransposed = false, class... Destination>
-  static TREEFOLD_DEVICE void write(Panel& panel, const Operand& rows, const Destination&...) {
+  static TREEFOLD_DEVICE void write(Panel& panel, const Operand& rows,
+                                    const Destination&... /*unused*/) {
 #pragma unroll
     for (int i = 0; i < kPanel / 4; ++i) {
       uint32_t pair = rows.pairs[i];

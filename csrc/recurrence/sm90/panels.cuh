@@ -82,7 +82,8 @@ struct HopperPanels : Staged<T> {
   }
 
   template <bool kTransposed = false, class... Destination>
-  static TREEFOLD_DEVICE void write(Panel& panel, const Operand& rows, const Destination&...) {
+  static TREEFOLD_DEVICE void write(Panel& panel, const Operand& rows,
+                                    const Destination&... /*unused*/) {
 #pragma unroll
     for (int column = 0; column < kPanel; column += 16) {
       sm90::write_matrices<kTransposed>(shared_address(panel.template of_warp<kTransposed>(column)),
