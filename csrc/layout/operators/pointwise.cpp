@@ -35,6 +35,12 @@ void load_by_channel(const Operands& of, Nest& nest, const Subscript& channel) {
   }
 }
 
+bool may_broadcast(const Operands& of, int32_t slot) {
+  const std::string& op = of.node.op;
+  if (op == "PRelu" || op == "Clip") return slot > 0;
+  return of.graph.opset >= 8 || (op != "Max" && op != "Mean" && op != "Min" && op != "Sum");
+}
+
 Nest reduce(const Operands& of, const std::vector<bool>& reduced) {
   Nest nest = over(of.input());
   nest.loads = {{0, nest.stores[0].axes}};
@@ -57,9 +63,11 @@ Nest elementwise(const Operands& of) {
   require(!of.node.attributes.contains("axis"));  // broadcasting before opset 7
   require(of.node.op != "PRelu" || of.graph.opset >= 7);
   Nest nest = over(of.output());
-  for (int32_t slot = 0; slot < of.inputs(); ++slot)
-    if (of.has(slot))
-      nest.loads.push_back({slot, broadcast(nest, rank(of.output()), of.input(slot))});
+  for (int32_t slot = 0; slot < of.inputs(); ++slot) {
+    if (!of.has(slot)) continue;
+    require(may_broadcast(of, slot) || of.input(slot) == of.output());
+    nest.loads.push_back({slot, broadcast(nest, rank(of.output()), of.input(slot))});
+  }
   return nest;
 }
 

@@ -25,5 +25,6 @@ add_library(treefold_layout_rewrite STATIC
   steps.cpp
   survey.cpp
   variant.cpp
+  views.cpp
 )
 target_link_libraries(treefold_layout_rewrite PUBLIC treefold_layout)

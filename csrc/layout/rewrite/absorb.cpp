@@ -54,6 +54,10 @@ void absorb_pad(Draft& draft, const Node& reader, const Node& pad) {
   if (amounts.empty() || std::ranges::min(amounts) < 0 ||
       draft.shape(reader.inputs[0]) != draft.shape(pad.outputs[0]))
     throw Abandoned();
+  // ONNX Runtime pools the border of an empty image, but not the image itself.
+  const Shape image = draft.shape(pad.inputs[0]);
+  for (size_t axis = 2; reader.op == "AveragePool" && axis < image.size(); ++axis)
+    if (!image[axis].fixed() || image[axis] == 0) throw Abandoned();
   Variant variant{reader, {}, {{}, draft.shape(reader.outputs[0])}, {}, {}};
   variant.node.inputs[0] = pad.inputs[0];
   if (reader.op == "Pad") {

@@ -5,6 +5,7 @@
 
 #include "layout/operators.h"
 #include "layout/rewrite/copy_maps.h"
+#include "layout/rewrite/views.h"
 
 namespace treefold::layout::rewrite {
 namespace {
@@ -160,7 +161,7 @@ bool Draft::attempt(const std::function<void()>& change) {
   const size_t claims = claims_.size();
   Cost outer = std::exchange(change_, {});
   bool kept = false;
-  ++depth_;
+  if (depth_++ == 0) first_attempted_ = static_cast<NodeId>(entries_.size());
   try {
     change();
     kept = change_.is_gain();
@@ -168,7 +169,7 @@ bool Draft::attempt(const std::function<void()>& change) {
     kept = false;
   }
   --depth_;
-  kept = kept && (depth_ > 0 || prove_claims());
+  kept = kept && (depth_ > 0 || (suits_runtimes() && prove_claims()));
   if (kept) outer.add(change_);
   for (; !kept && edits_.size() > edits; edits_.pop_back())
     set_writer(edits_.back().tensor, edits_.back().writer);
@@ -176,6 +177,33 @@ bool Draft::attempt(const std::function<void()>& change) {
   if (depth_ == 0) edits_.clear();
   change_ = depth_ > 0 ? std::move(outer) : Cost{};
   return kept;
+}
+
+// What the attempt's nodes read and write, with all views of those.
+std::set<TensorId> Draft::touched() const {
+  std::vector<TensorId> pending;
+  for (NodeId id = first_attempted_; id < std::ssize(entries_); ++id) {
+    if (!is_present(id)) continue;
+    pending.insert(pending.end(), entries_[id].reads.begin(), entries_[id].reads.end());
+    pending.push_back(node(id).outputs[0]);
+  }
+  std::set<TensorId> found;
+  while (!pending.empty()) {
+    const TensorId tensor = pending.back();
+    pending.pop_back();
+    if (!found.insert(tensor).second) continue;
+    for (const NodeId reader : readers(tensor))
+      if (is_view(reader)) pending.push_back(node(reader).outputs[0]);
+  }
+  return found;
+}
+
+bool Draft::suits_runtimes() const {
+  return std::ranges::all_of(touched(), [this](TensorId tensor) {
+    const auto only_views = [&](NodeId id) { return is_view(id) && node(id).inputs[0] == tensor; };
+    const bool must_exist = is_exposed(tensor) || !std::ranges::all_of(readers(tensor), only_views);
+    return !must_exist || is_expressible(*this, tensor);
+  });
 }
 
 bool Draft::prove_claims() {

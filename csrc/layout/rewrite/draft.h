@@ -73,7 +73,7 @@ class Draft {
                   bool swapped = false);  // both of these
 
   // Keeps the edits that `change` makes if they are a gain. Attempts may nest; the outermost also
-  // needs all claims proved.
+  // needs all claims proved, and a result that suits runtimes.
   bool attempt(const std::function<void()>& change);
 
   [[nodiscard]] int64_t proofs() const { return proofs_; }
@@ -107,6 +107,8 @@ class Draft {
   void count_use(NodeId id, int32_t change);
   void set_writer(TensorId tensor, NodeId id);
   [[nodiscard]] Expression expression(TensorId result, const std::vector<TensorId>& leaves) const;
+  [[nodiscard]] std::set<TensorId> touched() const;
+  [[nodiscard]] bool suits_runtimes() const;
   bool prove_claims();
 
   Graph graph_;
@@ -118,6 +120,7 @@ class Draft {
 
   Cost change_;  // since the innermost attempt began
   std::vector<Edit> edits_;
+  NodeId first_attempted_ = 0;  // the first node that the outermost attempt added
   std::vector<Claim> claims_;
   int32_t depth_ = 0;
   Prover prover_;

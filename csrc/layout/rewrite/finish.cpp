@@ -7,6 +7,7 @@
 
 #include "layout/operators.h"
 #include "layout/rewrite/regions.h"
+#include "layout/rewrite/views.h"
 
 namespace treefold::layout::rewrite {
 namespace {
@@ -60,6 +61,7 @@ class Finisher {
       if (output != kAbsent && draft_.writer(output) != id)
         output = graph_.add({"", draft_.type(output), draft_.shape(output), {}});
     const bool is_view = draft_.is_view(id);
+    if (is_view && !is_expressible(draft_, node.outputs[0])) return;  // only views read it
     const bool is_changed = draft_.is_new(id) || (is_view && must_change(node));
     const bool is_unwanted = node.outputs.size() == 1 && is_breach(graph_, node, draft_.options());
     if ((is_changed || is_unwanted) && fold(node.outputs[0])) return;
@@ -72,6 +74,8 @@ class Finisher {
 
   // Whether one of the model's own views is to be joined with the one before it, or replaced.
   [[nodiscard]] bool must_change(const Node& view) const {
+    if (view_source(draft_, view.outputs[0]) == kAbsent) return false;
+    if (!is_expressible(draft_, view.inputs[0])) return true;
     const NodeId before = draft_.writer(view.inputs[0]);
     const Options& options = draft_.options();
     return options.avoid.contains(view.op) || views_.contains(view.inputs[0]) ||
@@ -113,8 +117,8 @@ class Finisher {
         std::ranges::find(shapes, shape, [this](TensorId t) { return draft_.shape(t); });
     if (same == shapes.end()) {
       shapes.push_back(output);
-      graph_.nodes.push_back(
-          {view.op == "Reshape" ? view.name : "", "Reshape", {base}, {output}, {}, {}});
+      const std::string name = view.op == "Reshape" ? view.name : "";
+      graph_.nodes.push_back({name, "Reshape", {view_source(draft_, output)}, {output}, {}, {}});
       return;
     }
     const TensorId first = alias(*same);

@@ -6,6 +6,7 @@
 
 #include "layout/operators.h"
 #include "layout/rewrite/finish.h"
+#include "layout/rewrite/views.h"
 
 namespace treefold::layout::rewrite {
 namespace {
@@ -13,12 +14,12 @@ namespace {
 class Completer {
  public:
   Completer(Graph& graph, const std::vector<bool>& is_exposed) : graph_(graph) {
-    for (const TensorId input : graph.inputs) note_symbols(input);
+    for (const TensorId input : graph.inputs) note_symbols(input, earlier_homes_);
     for (const Node& node : graph.nodes) {
       const bool slides = kind_of(node) == Kind::kConvolution || kind_of(node) == Kind::kPooling;
       for (const TensorId output : node.outputs)
         if (output != kAbsent && output < std::ssize(is_exposed) && (slides || is_exposed[output]))
-          note_symbols(output);
+          note_symbols(output, homes_);
     }
   }
 
@@ -33,11 +34,15 @@ class Completer {
       else if (lacks_operand && (node.op == "Expand" || node.op == "Tile"))
         complete_repeat(node);
       present.insert(node.outputs.begin(), node.outputs.end());
+      for (const TensorId output : node.outputs)
+        if (output != kAbsent) note_symbols(output, earlier_homes_);
       graph_.nodes.push_back(std::move(node));
     }
   }
 
  private:
+  using Homes = std::map<Symbol, std::pair<TensorId, int64_t>>;  // a tensor, and its axis
+
   [[nodiscard]] Shape shape(TensorId id) const {
     return graph_.tensors[id].shape.value_or(Shape{});
   }
@@ -46,11 +51,11 @@ class Completer {
     return graph_.tensors[id].shape && !graph_.tensors[id].data;
   }
 
-  void note_symbols(TensorId tensor) {
+  void note_symbols(TensorId tensor, Homes& homes) const {
     const Shape sizes = shape(tensor);
     for (int64_t axis = 0; axis < std::ssize(sizes); ++axis)
-      if (sizes[axis].factor() == 1 && sizes[axis].symbols().size() == 1)
-        homes_.try_emplace(sizes[axis].symbols()[0], tensor, axis);
+      if (sizes[axis].symbols().size() == 1)
+        homes.try_emplace(sizes[axis].symbols()[0], tensor, axis);
   }
 
   void restate_shape(Node& node) {
@@ -65,22 +70,42 @@ class Completer {
     node = {"", "Identity", {integers(part)}, node.outputs, {}, {}};
   }
 
-  // A size that the input has at the same axis is 0, and one other may be -1.
   void complete_reshape(Node& node) {
-    const Shape from = shape(node.inputs[0]);
-    const Shape to = shape(node.outputs[0]);
-    Shape sizes = to;
-    for (size_t axis = 0; axis < std::min(from.size(), to.size()); ++axis)
-      if (!to[axis].fixed() && to[axis] == from[axis]) sizes[axis] = 0;
-    const auto is_symbolic = [](const Size& size) { return !size.fixed(); };
-    if (std::ranges::count_if(to, is_symbolic) == 1) sizes = to;
-    if (std::ranges::count_if(sizes, is_symbolic) == 1)
-      *std::ranges::find_if(sizes, is_symbolic) = -1;
-    if (std::ranges::any_of(sizes, is_symbolic) && graph_.opset >= 14) {
-      sizes = to;
-      node.attributes["allowzero"] = 1;
+    const auto [from, to, unsqueezed, squeezed] =
+        required(align_symbols(shape(node.inputs[0]), shape(node.outputs[0]), graph_.opset));
+    const ElementType type = graph_.tensors[node.inputs[0]].type;
+    const TensorId output = node.outputs[0];
+    if (!unsqueezed.empty()) {
+      const TensorId padded = graph_.add({"", type, from, {}});
+      graph_.nodes.push_back(unit_axes("Unsqueeze", node.inputs[0], padded, unsqueezed));
+      node.inputs[0] = padded;
     }
-    node.inputs.push_back(integers(sizes));
+    node.inputs.push_back(integers(reshape_operand(node, from, to)));
+    if (squeezed.empty()) return;
+    const TensorId padded = node.outputs[0] = graph_.add({"", type, to, {}});
+    graph_.nodes.push_back(std::exchange(node, unit_axes("Squeeze", padded, output, squeezed)));
+  }
+
+  // A lone symbolic size is -1. Of several, one that the input has at the same axis is 0.
+  Shape reshape_operand(Node& node, const Shape& from, const Shape& to) const {
+    const bool is_lone = std::ranges::count(to, false, &Size::fixed) == 1;
+    Shape sizes = to;
+    for (size_t axis = 0; axis < to.size(); ++axis) {
+      if (to[axis].fixed()) continue;
+      if (is_lone)
+        sizes[axis] = -1;
+      else if (axis < from.size() && to[axis] == from[axis])
+        sizes[axis] = 0;
+    }
+    if (fixed_sizes(sizes) || graph_.opset < 14) return sizes;
+    node.attributes["allowzero"] = 1;
+    return to;
+  }
+
+  Node unit_axes(const std::string& op, TensorId input, TensorId output,
+                 const std::vector<int64_t>& axes) {
+    if (graph_.opset < 13) return {"", op, {input}, {output}, {{"axes", axes}}, {}};
+    return {"", op, {input, constant(axes)}, {output}, {}, {}};
   }
 
   void complete_repeat(Node& node) {
@@ -104,11 +129,14 @@ class Completer {
   }
 
   TensorId value(Symbol symbol) {
-    const auto home = homes_.find(symbol);
-    if (home == homes_.end()) throw std::logic_error("no tensor has the size of a symbol");
+    const Homes& homes = earlier_homes_.contains(symbol) ? earlier_homes_ : homes_;
+    const auto home = homes.find(symbol);
+    if (home == homes.end()) throw std::logic_error("no tensor has the size of a symbol");
     const auto [tensor, axis] = home->second;
-    return compute("Gather",
-                   {compute("Shape", {tensor}, std::ssize(shape(tensor))), constant({axis})}, 1);
+    const TensorId sizes = compute("Shape", {tensor}, std::ssize(shape(tensor)));
+    const TensorId size = compute("Gather", {sizes, constant({axis})}, 1);
+    const int64_t factor = shape(tensor)[axis].factor();
+    return factor == 1 ? size : compute("Div", {size, constant({factor})}, 1);
   }
 
   TensorId constant(const std::vector<int64_t>& values) {
@@ -126,7 +154,8 @@ class Completer {
   }
 
   Graph& graph_;
-  std::map<Symbol, std::pair<TensorId, int64_t>> homes_;  // a tensor, and its axis
+  Homes earlier_homes_;  // before the node in hand, so that none of them waits for it
+  Homes homes_;
   std::map<std::vector<int64_t>, TensorId> constants_;
   std::map<std::pair<std::string, std::vector<TensorId>>, TensorId> computed_;
 };

@@ -14,7 +14,7 @@ from onnx import ModelProto, NodeProto, TypeProto, ValueInfoProto, helper
 
 from treefold._errors import UserError, summary
 from treefold.layout import _feeds, _protos
-from treefold.layout._model import Model
+from treefold.layout._model import Damaged, Model
 from treefold.layout._shapes import Shapes
 
 # Of an output's largest magnitude. Sums may run in another order, so the last bits may differ.
@@ -116,6 +116,19 @@ class Reference:
                 break
         if not self._trials:
             raise CannotCheck(f"the original does not run on random inputs: {failure}")
+
+
+def refuse_damage(model: Model, shapes: Shapes) -> None:
+    """ONNX's inference is stricter than runtimes are, so ONNX Runtime has the last word."""
+    if not shapes.doubts:
+        return
+    try:
+        _Session(model, [], set(), {})
+    except _Failure as error:
+        for index, doubt in shapes.doubts.items():
+            node = model.proto.graph.node[index]
+            if node.op_type in str(error):
+                raise Damaged(f"{_protos.describe(node)} is not valid: {doubt}") from error
 
 
 class _Failure(Exception):

@@ -27,7 +27,7 @@ def sizes_to_try(shapes: Shapes, names: Sequence[str]) -> Iterator[dict[str, int
     """Values for the symbols: first all different, so that two axes cannot be confused."""
     leading: dict[str, bool] = {}
     for name in names:
-        for axis, size in enumerate(shapes.shapes.get(name, [])):
+        for axis, size in enumerate(_claimed(shapes, name)):
             for symbol in _sizes.parts(size)[1]:
                 for term in _terms(symbol):
                     leading[term] = leading.get(term, False) or axis == 0
@@ -54,7 +54,7 @@ def draw(shapes: Shapes, name: str, sizes: Mapping[str, int], spread: Spread) ->
         raise CannotDraw(f"'{name}' is not a tensor of known rank; --shape can give it one")
     shape = [
         factor * math.prod(_value(symbol, sizes) for symbol in symbols)
-        for factor, symbols in map(_sizes.parts, shapes.shapes[name])
+        for factor, symbols in map(_sizes.parts, _claimed(shapes, name))
     ]
     if math.prod(shape) > _MOST_ELEMENTS:
         raise CannotDraw(f"'{name}' would have {math.prod(shape):,} elements")
@@ -66,6 +66,10 @@ def draw(shapes: Shapes, name: str, sizes: Mapping[str, int], spread: Spread) ->
         return np.asarray(np.abs(values) + 0.5 if positive else values, dtype)
     integers = np.asarray(random.integers(least, 2 if dtype.kind == "b" else bound, shape))
     return integers.astype(str).astype(object) if dtype.kind == "O" else integers.astype(dtype)
+
+
+def _claimed(shapes: Shapes, name: str) -> list[_sizes.Size]:
+    return [shapes.claimed.get(str(size), size) for size in shapes.shapes.get(name, [])]
 
 
 def _terms(symbol: str) -> list[str]:

@@ -114,7 +114,7 @@ def validated(proto: ModelProto, folder: Path) -> Model:
     _check_text(proto.graph)
     for tensor in _protos.all_tensors(proto):
         _check_tensor(model, tensor)
-    _sort(proto.graph)
+    _sort(proto.graph, is_outermost=True)
     return model
 
 
@@ -148,9 +148,12 @@ def _check_tensor(model: Model, tensor: TensorProto) -> None:
         raise Damaged(f"the data of '{tensor.name}' do not fit its shape {list(tensor.dims)}")
 
 
-def _sort(graph: GraphProto) -> None:
+def _sort(graph: GraphProto, is_outermost: bool) -> None:
     """Runtimes accept nodes in any order. One that is already right is kept."""
-    given = _protos.given(graph)
+    for node in graph.node:
+        for inner in _protos.subgraphs(node):
+            _sort(inner, is_outermost=False)
+    given = _protos.given(graph).union(() if is_outermost else _protos.free_names(graph))
     written: set[str] = set()
     for node in graph.node:
         for name in filter(None, node.output):

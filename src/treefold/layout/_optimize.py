@@ -14,7 +14,7 @@ import onnx
 from treefold import _layout
 from treefold._errors import UserError
 from treefold.layout import _interface, _report, _save
-from treefold.layout._check import CannotCheck, Check, Reference
+from treefold.layout._check import CannotCheck, Check, Reference, refuse_damage
 from treefold.layout._graph import ABSENT, to_graph
 from treefold.layout._model import Model, load
 from treefold.layout._rebuild import Rebuilder, declare_fixed_outputs
@@ -92,6 +92,7 @@ def run(
         _interface.fix_sizes(model.proto.graph, sizes)
         _interface.put_channels_last(model.proto.graph, channels_last)
         shapes = Shapes(model)
+        refuse_damage(model, shapes)
         if sizes:
             declare_fixed_outputs(model.proto, shapes)
         graph = to_graph(model, shapes)

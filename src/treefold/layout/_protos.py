@@ -1,9 +1,10 @@
 """Walks over ONNX's messages."""
 
+import copy
 from collections.abc import Iterable, Iterator
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
 
 OWN_DOMAINS = ("", "ai.onnx")
 
@@ -28,6 +29,16 @@ def schema(node: NodeProto, versions: dict[str, int]) -> onnx.defs.OpSchema | No
         return None
 
 
+def without_shape(found: TypeProto) -> TypeProto:
+    """Also for the tensors in a sequence or an optional."""
+    bare = inner = copy.deepcopy(found)
+    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, kind).elem_type
+    if kind == "tensor_type":
+        inner.tensor_type.ClearField("shape")
+    return bare
+
+
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     for attribute in node.attribute:
         if attribute.HasField("g"):
@@ -47,14 +58,15 @@ def input_names(graph: GraphProto) -> list[str]:
     return [value.name for value in graph.input if value.name not in stored]
 
 
+def free_names(graph: GraphProto) -> list[str]:
+    """The outer names that a subgraph reads."""
+    read = {name for node in graph.node for name in reads(node)}
+    read.update(value.name for value in graph.output)
+    return sorted(read - given(graph) - {name for node in graph.node for name in node.output})
+
+
 def captures(node: NodeProto) -> list[str]:
-    """The outer names that a node's subgraphs read."""
-    found: set[str] = set()
-    for graph in subgraphs(node):
-        read = {name for inner in graph.node for name in reads(inner)}
-        read.update(value.name for value in graph.output)
-        found |= read - given(graph) - {name for inner in graph.node for name in inner.output}
-    return sorted(found)
+    return sorted({name for graph in subgraphs(node) for name in free_names(graph)})
 
 
 def reads(node: NodeProto) -> list[str]:

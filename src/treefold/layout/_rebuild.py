@@ -3,7 +3,7 @@
 from collections.abc import Callable, MutableSequence
 from typing import TypeVar
 
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from treefold import _layout
 from treefold.layout import _protos
@@ -19,7 +19,7 @@ class Rebuilder:
     def __init__(self, model: ModelProto, shapes: Shapes, graph: _layout.Graph) -> None:
         self.origins: list[int] = []  # for each node, the one that it was made from, or ABSENT
         self.node_names: list[str] = []  # of the nodes of `graph`
-        self._model, self._graph = model, graph
+        self._model, self._shapes, self._graph = model, shapes, graph
         self._tensors = graph.tensors
         self._names = _protos.Names(model.graph)
         self._made: dict[int, str] = {}  # the names of new tensors
@@ -102,20 +102,40 @@ class Rebuilder:
 
     def _declare_types(self) -> None:
         graph = self._model.graph
-        if graph.value_info:
-            _remove(graph.value_info, lambda value: value.name not in self._used)
-            for index, name in self._made.items():
-                tensor = self._tensors[index]
-                if not tensor.constant:
-                    dims = [None if symbols else factor for factor, symbols in tensor.shape or []]
-                    graph.value_info.append(helper.make_tensor_value_info(name, tensor.type, dims))
+        for value in graph.output:
+            sizes = self._shapes.shapes.get(value.name, [])
+            for dim, size in zip(value.type.tensor_type.shape.dim, sizes, strict=False):
+                if isinstance(size, int) and dim.dim_value not in (0, size):
+                    dim.ClearField("value")  # the checker may now see that it is wrong
+        if not graph.value_info:
+            return
+        _remove(graph.value_info, lambda value: value.name not in self._used)
+        for value in graph.value_info:
+            self._drop_stale_sizes(value)
+        for index, name in self._made.items():
+            tensor = self._tensors[index]
+            if not (tensor.constant or self._shapes.is_disputed):
+                dims = [None if symbols else factor for factor, symbols in tensor.shape or []]
+                graph.value_info.append(helper.make_tensor_value_info(name, tensor.type, dims))
+
+    def _drop_stale_sizes(self, value: ValueInfoProto) -> None:
+        """Runtimes reuse memory by declared sizes, so one that was harmless may be so no longer."""
+        declared, sizes = value.type.tensor_type, self._shapes.shapes.get(value.name)
+        if sizes is None or len(sizes) != len(declared.shape.dim):
+            if declared.HasField("shape"):
+                declared.ClearField("shape")
+            return
+        for dim, size in zip(declared.shape.dim, sizes, strict=True):
+            said = dim.dim_param or str(dim.dim_value)
+            if said not in (str(size), str(self._shapes.claimed.get(str(size)))):
+                dim.ClearField("value")
 
 
 def declare_fixed_outputs(model: ModelProto, shapes: Shapes) -> None:
     """Replaces the symbols of outputs whose sizes follow from those of the inputs."""
     for value in model.graph.output:
         dims, sizes = value.type.tensor_type.shape.dim, shapes.shapes.get(value.name, [])
-        if len(dims) == len(sizes):
+        if len(dims) == len(sizes) and not shapes.is_disputed:
             for dim, size in zip(dims, sizes, strict=True):
                 if isinstance(size, int):
                     dim.dim_value = size

@@ -1,15 +1,17 @@
 """Infers every tensor's type and shape, node by node, keeping track of symbolic sizes."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import numpy as np
 import onnx
-from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from treefold._errors import summary
-from treefold.layout import _protos, _shape_rules, _sizes, _values
+from treefold.layout import _control, _protos, _shape_rules, _sizes, _values
+from treefold.layout._control import Typed
 from treefold.layout._model import Damaged, Model, element_bytes
 from treefold.layout._shape_rules import Partial
 from treefold.layout._sizes import Product, Size
@@ -20,15 +22,32 @@ _WITHOUT_INFERENCE = ("GroupNormalization", "MeanVarianceNormalization")  # both
 
 
 class Shapes:
-    """Each symbol is the size of an axis of the first tensor that has it."""
+    """Of one graph or subgraph. Each symbol is the size of an axis of the first tensor that has it.
 
-    def __init__(self, model: Model) -> None:
-        graph = model.proto.graph
+    Only the model's inputs are as declared. Any other declared size may be left over from the
+    example that the model was exported with.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        graph: GraphProto | None = None,
+        outer: "Shapes | None" = None,
+        given: Mapping[str, Typed] | None = None,
+    ) -> None:
+        """`given` replaces what the graph declares of its inputs."""
+        self.graph = graph = model.proto.graph if graph is None else graph
         self.types: dict[str, TypeProto] = {}
         self.shapes: dict[str, list[Size]] = {}
         self.constants: dict[str, TensorProto] = {}  # stored, or computed from fixed sizes
         self.symbols: dict[str, int] = {}
+        self.claimed: dict[str, Size] = {}  # what the file says of a symbol, rightly or not
+        self.captured = [] if outer is None else _protos.free_names(graph)
+        self.inner: dict[int, list[Shapes]] = {}  # by the index of the node with these subgraphs
+        self.doubts: dict[int, str] = {}  # why ONNX's inference refuses a node
+        self.is_disputed = False  # whether ONNX infers a size that the runtime does not compute
         self._model = model
+        self._prefix: str = "" if outer is None else outer._prefix + "/"  # names may be shadowed
         self._opsets = _protos.opsets(model.proto)
         self._values: dict[str, Value] = {}
         self._spelled: dict[str, Size] = {}
@@ -39,41 +58,82 @@ class Shapes:
         # From version 4 on, an initializer that is also an input is a default, not a constant.
         inputs = [v for v in graph.input if model.proto.ir_version >= 4 or v.name not in stored]
         for value in inputs:
-            self._record(value.name, value.type, _sizes_of(value.type, self._parse))
+            declared = value.type, _sizes_of(value.type, self._parse)
+            self._record(value.name, *(given or {}).get(value.name, declared))
+        for name in self.captured:
+            self._capture(cast(Shapes, outer), name)
         for tensor in graph.initializer:
             if tensor.name not in self.types:
                 self._record_constant(tensor.name, tensor)
-        for node in graph.node:
-            self._infer(node)
+        for index, node in enumerate(graph.node):
+            self._infer(index, node)
 
-    def _infer(self, node: NodeProto) -> None:
+    def typed(self, name: str) -> Typed:
+        return _protos.without_shape(self.types.get(name, TypeProto())), self.shapes.get(name)
+
+    def _capture(self, outer: "Shapes", name: str) -> None:
+        self._record(name, *outer.typed(name))
+        if name in outer.constants:
+            self.constants[name] = outer.constants[name]
+        if name in outer._values:
+            self._values[name] = outer._values[name]
+
+    def _infer(self, index: int, node: NodeProto) -> None:
         known = node.domain in _protos.OWN_DOMAINS
         if known and node.op_type == "Constant" and len(node.output) == 1:
             tensor = _constant_of(node)
             if tensor is not None and node.output[0] not in self._outputs:
                 self._record_constant(node.output[0], tensor)
                 return
-        inferred = self._ask_onnx(node)
+        if any(_protos.subgraphs(node)):
+            self._infer_control(index, node)
+            return
+        inferred = self._ask_onnx(index, node)
         call = Call(
             node,
             [self.shapes.get(name) for name in node.input],
             [self._values.get(name) for name in node.input],
         )
         for name in filter(None, node.output):
-            declared = self._declared.get(name, TypeProto())
-            found = inferred.get(name, declared)
-            # A size that inference cannot tell is as declared, but exporters let users give an
-            # output's axes any names.
-            guesses = [
-                _sizes_of(found, self._spelled.get) if name in inferred else None,
-                _shape_rules.output_shape(call) if known and name in inferred else None,
-                _sizes_of(declared, (lambda _: None) if name in self._outputs else self._parse),
-            ]
-            self._record(name, found, _merge([sizes for sizes in guesses if sizes is not None]))
+            if name not in inferred:
+                self._record_declared(name)
+                continue
+            own = _shape_rules.output_shape(call) if known else None
+            theirs = _sizes_of(inferred[name], self._spelled.get)
+            pairs = zip(own or [], theirs or [], strict=False)
+            self.is_disputed |= any(isinstance(b, int) and a not in (b, None) for a, b in pairs)
+            self._record(name, inferred[name], _merge([s for s in (own, theirs) if s is not None]))
         if known and len(node.output) == 1 and node.output[0] in inferred:
             self._evaluate(call, node.output[0])
 
-    def _ask_onnx(self, node: NodeProto) -> Mapping[str, TypeProto]:
+    def _infer_control(self, index: int, node: NodeProto) -> None:
+        def enter(graph: GraphProto, given: Mapping[str, Typed]) -> Shapes:
+            return Shapes(self._model, graph, self, given)
+
+        scopes, results = _control.infer(node, self, enter, self._opsets.get("", 0))
+        self.inner[index] = scopes
+        self.is_disputed |= any(scope.is_disputed for scope in scopes)
+        for slot, name in enumerate(node.output):
+            found, sizes = results[slot] if slot < len(results) else (TypeProto(), None)
+            if found.WhichOneof("value"):
+                self._record(name, found, sizes and [self.own(size) for size in sizes])
+            elif name:
+                self._record_declared(name)
+
+    def own(self, size: Size | None) -> Size | None:
+        """A subgraph's size, if it means something outside."""
+        return self._spelled.get(str(size)) if isinstance(size, Product) else size
+
+    def _record_declared(self, name: str) -> None:
+        """For a tensor that cannot be inferred. Its type and rank are taken, but no size."""
+        declared = self._declared.get(name, TypeProto())
+        sizes = _sizes_of(declared, self._parse)
+        self._record(name, _protos.without_shape(declared), sizes and [None] * len(sizes))
+        for size, claim in zip(self.shapes.get(name, []), sizes or [], strict=False):
+            if claim is not None:
+                self.claimed[str(size)] = claim
+
+    def _ask_onnx(self, index: int, node: NodeProto) -> Mapping[str, TypeProto]:
         schema = _protos.schema(node, self._opsets)
         reads = _protos.reads(node)
         if schema is None or not all(name in self.types for name in reads):
@@ -88,19 +148,23 @@ class Shapes:
         if node.op_type == "Pad" and len(node.input) > 3 and node.input[3] in data:
             axes = node.input[3]  # they may be int32, which the inference cannot read
             data[axes] = numpy_helper.from_array(self._values[axes].astype(np.int64), axes)
+        types = {name: self.types[name] for name in reads}
+        if node.op_type == "STFT" and reads and len(self.shapes.get(reads[0], [])) == 2:
+            # Runtimes take a real signal without its last axis, and speech models have it so.
+            types[reads[0]] = copy.deepcopy(types[reads[0]])
+            types[reads[0]].tensor_type.shape.dim.add(dim_value=1)
         try:
             inferred = onnx.shape_inference.infer_node_outputs(
                 schema,
                 node,
-                {name: self.types[name] for name in reads},
+                types,
                 data,
                 opset_imports=list(self._model.proto.opset_import),
                 ir_version=self._model.proto.ir_version,
             )
         except Exception as error:  # C++ exceptions arrive as half a dozen types
-            if any(_protos.subgraphs(node)) or schema.deprecated:
-                return {}
-            raise Damaged(f"{_protos.describe(node)} is not valid: {summary(error)}") from error
+            self.doubts[index] = summary(error)
+            return {}
         return {name: found for name, found in inferred.items() if found.WhichOneof("value")}
 
     def _evaluate(self, call: Call, name: str) -> None:
@@ -134,7 +198,7 @@ class Shapes:
             return
         dims = None
         if sizes is not None:
-            shape = [self._settle(size, f"{name}[{axis}]") for axis, size in enumerate(sizes)]
+            shape = [self._settle(s, f"{self._prefix}{name}[{k}]") for k, s in enumerate(sizes)]
             if math.prod(_sizes.parts(size)[0] for size in shape) >= 2**56:
                 raise Damaged(f"'{name}' has more elements than any memory holds")
             self.shapes[name] = shape
@@ -145,7 +209,8 @@ class Shapes:
     def _settle(self, size: Size | None, place: str) -> Size:
         if size is not None and all(name in self.symbols for name in _sizes.parts(size)[1]):
             return size
-        name = place if size is None else str(size)
+        factor, symbols = (0, ()) if size is None else _sizes.parts(size)
+        name = symbols[0] if (factor, len(symbols)) == (1, 1) else str(size or place)
         self.symbols.setdefault(name, len(self.symbols))
         return _sizes.symbol(name)
 

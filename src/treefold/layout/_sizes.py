@@ -1,9 +1,14 @@
-"""Arithmetic on the sizes of axes, some of which have symbols."""
+"""Arithmetic on the sizes of axes, some of which have symbols.
+
+A symbol's name says how it was computed, so that equal names are equal sizes.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+_Terms = dict[tuple[str, ...], int]  # the factor of each product of symbols
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,12 @@ class Product:
 
 
 Size = int | Product
+
+
+class _Sum(str):
+    """A symbol that remembers its terms, so that (n + 2) - 2 is n."""
+
+    terms: _Terms
 
 
 def symbol(name: str) -> Product:
@@ -44,15 +55,22 @@ def divide(a: Size, b: Size) -> Size:
     if not (above or below):
         return abs(top) // abs(bottom) * (1 if top * bottom >= 0 else -1)
     if top % bottom or Counter(below) - Counter(above):
-        return _expression(f"({a})//({b})", a, b)
+        return formula(f"({a})//({b})", may_be_negative=not (is_size(a) and is_size(b)))
     return _size(top // bottom, (Counter(above) - Counter(below)).elements())
 
 
 def add(a: Size, b: Size) -> Size:
-    (first, symbols), (second, others) = parts(a), parts(b)
-    if symbols == others or not first or not second:
-        return _size(first + second, symbols or others)
-    return _expression("+".join(sorted((str(a), str(b)))), a, b)
+    if not isinstance(a, Product) and not isinstance(b, Product):
+        return int(a) + int(b)
+    total = Counter(_terms(a))
+    total.update(_terms(b))
+    terms = {symbols: factor for symbols, factor in sorted(total.items()) if factor}
+    sizes = [_size(factor, symbols) for symbols, factor in terms.items()]
+    if len(sizes) < 2:
+        return sizes[0] if sizes else 0
+    name = _Sum(formula("+".join(map(str, sizes)), may_be_negative=not all(map(is_size, sizes))))
+    name.terms = terms
+    return symbol(name)
 
 
 def subtract(a: Size, b: Size) -> Size:
@@ -65,7 +83,21 @@ def is_size(size: Size) -> bool:
     return factor >= 0 and not any(name.startswith("(±") for name in symbols)
 
 
-def _expression(text: str, *operands: Size) -> Product:
-    if len(text) > 200:  # nested expressions would double in length at each step
+def formula(text: str, may_be_negative: bool = False) -> Product:
+    if len(text) > 400:  # nested expressions would double in length at each step
         raise OverflowError(text)
-    return symbol(f"({text})" if all(map(is_size, operands)) else f"(±{text})")
+    return symbol(f"(±{text})" if may_be_negative else f"({text})")
+
+
+def _terms(size: Size) -> _Terms:
+    factor, symbols = parts(size)
+    terms: _Terms = {(): factor}
+    for name in symbols:
+        grown: Counter[tuple[str, ...]] = Counter()
+        for own, weight in (name.terms if isinstance(name, _Sum) else {(name,): 1}).items():
+            for others, other_weight in terms.items():
+                grown[tuple(sorted(own + others))] += weight * other_weight
+        terms = dict(grown)
+        if len(terms) > 64:
+            raise OverflowError(size)
+    return terms

@@ -18,6 +18,7 @@ from treefold.layout._sizes import Size
 Value = NDArray[Any]
 
 MAX_ELEMENTS = 64
+TO_THE_END = 2**31 - 1  # the least of the numbers that exporters write for it
 
 
 @dataclass(frozen=True)
@@ -103,11 +104,19 @@ def _equal(a: Size, b: Size) -> bool:
     raise ValueError(a, b)
 
 
+def taken(size: int, start: int, end: int, step: int) -> range:
+    """The indices of a Slice. Backwards, it differs from Python's at both ends."""
+    if step < 0:
+        start = max(start, -size)
+        end = -size - 1 if end in (TO_THE_END, 2**63 - 1) else end
+    return range(size)[start:end:step]
+
+
 def _slice(call: Call, _: list[int]) -> Value:
-    index = [slice(None)] * call.value(0).ndim
+    value = call.value(0)
     for axis, start, end, step in call.slices():
-        index[axis] = slice(start, end, step)
-    return call.value(0)[tuple(index)]
+        value = np.take(value, np.array(taken(value.shape[axis], start, end, step), int), axis)
+    return value
 
 
 def _fill(call: Call, shape: list[int]) -> Value:
