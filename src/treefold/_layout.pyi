@@ -92,6 +92,8 @@ class Memory:
 class RewriteOptions:
     max_rank: int
     avoid: set[str]
+    keep: set[int]
+    exact: bool
     operation_limit: int
 
 class Rewritten:

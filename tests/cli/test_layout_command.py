@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 import pytest
 
@@ -31,6 +32,13 @@ def test_json_and_the_ways_to_write_a_shape(cli, source, shape):
     assert list(source.parent.iterdir()) == [source]
 
 
+def test_own_inputs_exact_and_keep(cli, source):
+    np.savez(source.with_name("x.npz"), x=np.ones((5, 2, 3)))
+    options = ["--inputs", source.with_name("x.npz"), "--exact", "--keep", "[bold]*", "--json"]
+    result = cli("layout", source, *options).json()
+    assert (result["checked_runs"], result["exact"], result["after"]["copies"]) == (1, True, 2)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -41,6 +49,8 @@ def test_json_and_the_ways_to_write_a_shape(cli, source, shape):
         (["--channels-last", "all"], "no input or output has rank 4"),
         (["--max-rank", "2"], "cannot bring the rank down to 2"),
         (["-o", "no/such/folder.onnx"], "there is no folder"),
+        (["--inputs", "."], "cannot read"),
+        (["--keep", "b"], "cannot keep 'b'"),
         (["-o", "."], "is a folder"),
     ],
 )

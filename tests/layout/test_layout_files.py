@@ -96,7 +96,7 @@ def test_a_wrong_result_is_caught_and_nothing_is_written(source, monkeypatch):
     monkeypatch.setattr(_rebuild.Rebuilder, "_store_constants", spoil)
     source.with_name("out.onnx").write_text("older")
     before = listing(source.parent)
-    with pytest.raises(LayoutError, match=r"failed its check.*'y' is off"):
+    with pytest.raises(LayoutError, match=r"failed its check.*'y'.* is off"):
         optimize(source, source.with_name("out.onnx"))
     assert listing(source.parent) == before
 

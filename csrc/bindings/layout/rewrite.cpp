@@ -22,6 +22,8 @@ void bind_rewrite(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("max_rank", &Options::max_rank)
       .def_rw("avoid", &Options::avoid)
+      .def_rw("keep", &Options::keep)
+      .def_rw("exact", &Options::exact)
       .def_rw("operation_limit", &Options::operation_limit);
   nb::class_<Result>(module, "Rewritten")
       .def_ro("graph", &Result::graph)

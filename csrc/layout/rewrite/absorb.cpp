@@ -93,6 +93,7 @@ bool absorb_pads(Draft& draft) {
   for (const NodeId id : draft.order()) {
     const Node& node = draft.node(id);
     if (node.op != "Conv" && node.op != "AveragePool" && node.op != "Pad") continue;
+    if (draft.options().exact && !rounds_exactly(node)) continue;
     const TensorId padded = viewed(draft, node.inputs[0]);
     if (draft.is_present(id) && draft.is_written_by(padded, "Pad"))
       changed |= draft.attempt([&] { absorb_pad(draft, node, draft.node(draft.writer(padded))); });

@@ -53,24 +53,34 @@ Draft::Draft(const Graph& graph, Options options)
   expose_sources_of_symbols();
 }
 
-// The first tensor with a symbol is where later nodes can read its value. A convolution or a
-// pooling may be rewritten even so, for whatever replaces it has the same sizes.
+// The first tensor with a symbol is where later nodes can read its value. Its writer may be
+// rewritten even so if it hands on its sizes, or is a Pad whose size nothing else has or asks for.
 void Draft::expose_sources_of_symbols() {
-  std::set<Symbol> seen;
-  const auto has_new_symbol = [&](TensorId tensor) {
-    const size_t before = seen.size();
+  const auto note = [this](TensorId tensor, std::set<Symbol>& symbols) {
+    const size_t before = symbols.size();
+    if (tensor == kAbsent) return false;
     for (const Size& size : graph_.tensors[tensor].shape.value_or(Shape{}))
-      seen.insert(size.symbols().begin(), size.symbols().end());
-    return seen.size() > before;
+      symbols.insert(size.symbols().begin(), size.symbols().end());
+    return symbols.size() > before;
   };
-  for (const TensorId input : graph_.inputs) has_new_symbol(input);
+  std::set<Symbol> wanted;
   for (NodeId id = 0; id < originals_; ++id) {
-    const Kind kind = kind_of(node(id));
+    if (node(id).op == "Pad") continue;
+    for (const TensorId tensor : node(id).op == "Shape" ? node(id).inputs : node(id).outputs)
+      note(tensor, wanted);
+  }
+  std::set<Symbol> seen;
+  for (const TensorId input : graph_.inputs) note(input, seen);
+  for (NodeId id = 0; id < originals_; ++id) {
     for (const TensorId output : node(id).outputs) {
-      if (output == kAbsent || !is_needed(output) || !has_new_symbol(output)) continue;
-      if (kind != Kind::kConvolution && kind != Kind::kPooling) expose(output);
-      entries_[id]
-          .maps.emplace();  // a new Expand would have to be told the size that this one finds
+      if (output == kAbsent || !is_needed(output)) continue;
+      const auto is_missed = [&](Symbol s) { return wanted.contains(s) && !seen.contains(s); };
+      std::set<Symbol> own;
+      note(output, own);
+      if (std::ranges::none_of(own, is_missed)) continue;
+      seen.merge(own);
+      if (!hands_on_sizes(node(id))) expose(output);
+      entries_[id].maps.emplace();  // a new Expand would have to be told the size that this finds
     }
   }
 }
@@ -286,6 +296,10 @@ Expression Draft::expression(TensorId result, const std::vector<TensorId>& leave
 }
 
 bool may_have_effects(const Node& node) { return node.op.find("::") != std::string::npos; }
+
+bool hands_on_sizes(const Node& node) {
+  return kind_of(node) == Kind::kConvolution || kind_of(node) == Kind::kPooling;
+}
 
 void visit(NodeId start, const std::function<std::vector<NodeId>(NodeId)>& needs,
            std::set<NodeId>& seen, std::vector<NodeId>& order) {

@@ -132,6 +132,9 @@ class Draft {
 // A vendor's operator stays even if nothing reads its outputs.
 bool may_have_effects(const Node& node);
 
+// Whether any node that takes this one's place has the symbolic sizes that it finds.
+bool hands_on_sizes(const Node& node);
+
 // Appends to `order` the nodes that `start` needs, and then `start`. `needs` lists a node's own.
 void visit(NodeId start, const std::function<std::vector<NodeId>(NodeId)>& needs,
            std::set<NodeId>& seen, std::vector<NodeId>& order);

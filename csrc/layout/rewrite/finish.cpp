@@ -31,8 +31,7 @@ class Finisher {
 
   Graph run() {
     const std::vector<NodeId> order = draft_.order();
-    for (const NodeId id : order)
-      for (const TensorId captured : draft_.node(id).captures) is_fixed_[captured] = true;
+    for (const NodeId id : order) fix_names(draft_.node(id));
     for (const NodeId id : order) place(id);
     for (Node& node : graph_.nodes)
       for (auto* tensors : {&node.inputs, &node.outputs})
@@ -52,6 +51,14 @@ class Finisher {
     while (tensor != kAbsent && tensor < std::ssize(aliases_) && aliases_[tensor] != tensor)
       tensor = aliases_[tensor];
     return tensor;
+  }
+
+  void fix_names(const Node& node) {
+    for (const TensorId captured : node.captures) is_fixed_[captured] = true;
+    if (!draft_.options().keep.contains(node.origin)) return;
+    for (const auto* tensors : {&node.inputs, &node.outputs})
+      for (const TensorId tensor : *tensors)
+        if (tensor != kAbsent) is_fixed_[tensor] = true;
   }
 
   void place(NodeId id) {

@@ -266,6 +266,32 @@ Meaning meaning_of(const Graph& graph, const Excerpt::Side& side, bool swapped) 
   return meaning;
 }
 
+// A padded size has a symbol of its own, which isl would not know to be the longer one.
+isl::Set padded_sizes(const Excerpt& excerpt) {
+  std::string facts = "true";
+  for (const Excerpt::Side& side : excerpt.sides) {
+    for (const Node& node : side.nodes) {
+      const auto amounts = node.op == "Pad" ? pad_amounts(excerpt.graph, node) : std::nullopt;
+      if (!amounts) continue;
+      const Shape& input = shape_of(excerpt.graph, node.inputs[0]);
+      const Shape& output = shape_of(excerpt.graph, node.outputs[0]);
+      for (size_t axis = 0; axis < input.size(); ++axis)
+        if (!output.at(axis).fixed())
+          facts += " and " + notation(output[axis]) + " = " + notation(input[axis]) + " + " +
+                   std::to_string((*amounts)[axis] + (*amounts)[axis + input.size()]);
+    }
+  }
+  isl::Set sizes = isl::parse_set(in_braces(": " + facts));
+  if (isl::is_empty(sizes)) throw NoRelation();
+  return sizes;
+}
+
+Meaning at_sizes(Meaning meaning, const isl::Set& sizes) {
+  for (auto& [key, map] : meaning)
+    map = isl::Map(isl_map_intersect_params(map.copy(), sizes.copy()));
+  return meaning;
+}
+
 bool agree(const Meaning& a, const Meaning& b) {
   const auto is_alone = [](const Meaning& own, const Meaning& other) {
     return std::ranges::any_of(own, [&](const auto& entry) {
@@ -322,8 +348,9 @@ std::optional<bool> decide(const Excerpt& excerpt, bool swapped, uint64_t& opera
       const Sources wanted = Tracer(graph, after.nodes).sources(after.result);
       return agree(Tracer(graph, before.nodes).sources(before.result), wanted);
     }
-    const Meaning wanted = meaning_of(graph, after, swapped);
-    return agree(meaning_of(graph, before, false), wanted);
+    const isl::Set sizes = padded_sizes(excerpt);
+    const Meaning wanted = at_sizes(meaning_of(graph, after, swapped), sizes);
+    return agree(at_sizes(meaning_of(graph, before, false), sizes), wanted);
   } catch (const isl::OverBudget&) {
     if (operation_limit > kLeastOperations) operation_limit /= 2;
     return false;

@@ -1,6 +1,7 @@
 #include "layout/rewrite/rewrite.h"
 
 #include <array>
+#include <string_view>
 
 #include "layout/rewrite/draft.h"
 #include "layout/rewrite/finish.h"
@@ -10,6 +11,7 @@ namespace treefold::layout::rewrite {
 namespace {
 
 constexpr int64_t kOldestOpset = 7;  // before it, operators broadcast by other rules
+constexpr std::string_view kKept = "kept::";
 
 constexpr std::array kPasses = {merge_duplicates, compose_copies, move_signs,
                                 absorb_pads,      absorb_repeats, bypass_concats,
@@ -27,11 +29,18 @@ void run_to_fixed_point(Draft& draft) {
 
 Result rewrite(const Graph& graph, const Options& options) {
   if (graph.opset < kOldestOpset) return {graph, 0, {}};
-  Draft draft(graph, options);
+  // As a vendor's operator, a node is a barrier to every pass.
+  Graph guarded = graph;
+  for (Node& node : guarded.nodes)
+    if (options.keep.contains(node.origin)) node.op.insert(0, kKept);
+  Draft draft(guarded, options);
   run_to_fixed_point(draft);
   draft.fuses = true;
   if (compose_copies(draft)) run_to_fixed_point(draft);
-  return {finish(draft), draft.proofs(), draft.unproved()};
+  Result result{finish(draft), draft.proofs(), draft.unproved()};
+  for (Node& node : result.graph.nodes)
+    if (options.keep.contains(node.origin)) node.op.erase(0, kKept.size());
+  return result;
 }
 
 }  // namespace treefold::layout::rewrite

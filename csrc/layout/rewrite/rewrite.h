@@ -13,6 +13,8 @@ namespace treefold::layout::rewrite {
 struct Options {
   int64_t max_rank = std::numeric_limits<int64_t>::max();
   std::set<std::string> avoid;
+  std::set<int32_t> keep;  // the origins of nodes that stay, with all that they read and write
+  bool exact = false;      // only rewrites that keep every bit
   uint64_t operation_limit = 2'000'000;  // of isl, for one proof
 };
 

@@ -16,7 +16,7 @@ class Completer {
   Completer(Graph& graph, const std::vector<bool>& is_exposed) : graph_(graph) {
     for (const TensorId input : graph.inputs) note_symbols(input, earlier_homes_);
     for (const Node& node : graph.nodes) {
-      const bool slides = kind_of(node) == Kind::kConvolution || kind_of(node) == Kind::kPooling;
+      const bool slides = hands_on_sizes(node);
       for (const TensorId output : node.outputs)
         if (output != kAbsent && output < std::ssize(is_exposed) && (slides || is_exposed[output]))
           note_symbols(output, homes_);

@@ -1,6 +1,8 @@
 #include "layout/rewrite/variant.h"
 
 #include <algorithm>
+#include <set>
+#include <string_view>
 #include <utility>
 
 #include "layout/rewrite/frame.h"
@@ -15,6 +17,7 @@ bool is_variable(const Draft& draft, const Node& node) {
     const std::optional<Shape>& shape = draft.graph().tensors[tensor].shape;
     return shape && product(*shape) != 0;
   };
+  if (draft.options().exact && !rounds_exactly(node)) return false;
   return node.outputs.size() == 1 && draft.is_movable(node.outputs[0]) &&
          std::ranges::all_of(node.inputs, has_elements);
 }
@@ -37,6 +40,18 @@ std::optional<Variant> variant_in(const Draft& draft, const Node& node, const Fr
 }
 
 }  // namespace
+
+bool rounds_exactly(const Node& node) {
+  static const std::set<std::string_view> kExact = {
+      "Abs",       "Add",   "And",         "ArgMax",  "ArgMin",
+      "Cast",      "Ceil",  "Clip",        "Concat",  "DequantizeLinear",
+      "Div",       "Equal", "Floor",       "Greater", "GreaterOrEqual",
+      "LeakyRelu", "Less",  "LessOrEqual", "Mul",     "Neg",
+      "Not",       "Or",    "PRelu",       "Pad",     "QuantizeLinear",
+      "Relu",      "Round", "Sign",        "Sub",     "Where",
+      "Xor"};
+  return kExact.contains(node.op);
+}
 
 std::optional<Variant> vary(const Draft& draft, NodeId id, int32_t slot, const Layout& layout) {
   const Node& node = draft.node(id);

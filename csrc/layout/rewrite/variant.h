@@ -29,6 +29,10 @@ struct Variant {
   bool is_slow = false;       // runtimes do it no faster than with copies around it
 };
 
+// Whether each element of the result has one right value, wherever it lies. A sum does not, and
+// runtimes compute functions such as Exp in one way in vectors and in another in what is left over.
+bool rounds_exactly(const Node& node);
+
 // The variant whose operand `slot` has this layout. The shape is only a wish.
 std::optional<Variant> vary(const Draft& draft, NodeId id, int32_t slot, const Layout& layout);
 

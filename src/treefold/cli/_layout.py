@@ -56,6 +56,25 @@ def layout(
         _Many,
         typer.Option(metavar="OP,OP", help="Operators never to add, and to replace if possible."),
     ] = None,
+    keep: Annotated[
+        _Many,
+        typer.Option(
+            metavar="NODE",
+            help="Leave this node alone: its name or its output's, with * for any text. "
+            "Repeatable.",
+        ),
+    ] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Make only the rewrites that keep every bit.")
+    ] = False,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="INPUTS.npz",
+            readable=False,
+            help="Check on these arrays, named as the inputs are, not on random ones. Repeatable.",
+        ),
+    ] = None,
     no_check: Annotated[
         bool, typer.Option("--no-check", help="Do not compare the models in ONNX Runtime.")
     ] = False,
@@ -72,7 +91,7 @@ def layout(
         request = _layout_plan.request(target, plan, model, output)
         if request and channels_last and not output:
             raise UserError("a plan for --channels-last is that of the new model: add -o OUT.onnx")
-        options, planned = _optimize.rewrite_options(max_rank, avoided), None
+        options, planned = _optimize.rewrite_options(max_rank, avoided, exact), None
         if request and not channels_last:  # first, so that a refusal leaves no output behind
             planned = _layout_plan.run(request, model, sizes, status)
         report = _optimize.run(
@@ -82,6 +101,8 @@ def layout(
             channels_last=channels_last or [],
             options=options,
             check=not no_check,
+            inputs=inputs or [],
+            keep=keep or [],
             doing=status.doing,
         )
         if request and output and channels_last:
@@ -112,9 +133,11 @@ def _parse_shapes(texts: list[str]) -> dict[str, list[int]]:
 def _as_text(report: "Report", output: Path | None) -> list[RenderableType]:
     checked = "no"
     if report.checked_runs:
+        difference = f"largest relative difference {report.largest_difference:.1g}"
         checked = (
-            f"{counted(report.checked_runs, 'run')} in ONNX Runtime; "
-            f"largest relative difference {report.largest_difference:.1g}"
+            f"{counted(report.checked_runs, 'run')} in ONNX Runtime, "
+            f"{counted(report.checked_tensors, 'tensor')}; "
+            + (difference if report.largest_difference else "all equal")
         )
     left = ", ".join(f"{count:,} {op}" for op, count in report.not_avoided.items())
     lines = [

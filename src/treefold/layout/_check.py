@@ -1,28 +1,27 @@
-"""Compares a rewritten model with its original in ONNX Runtime, on random inputs.
+"""Compares a rewritten model with its original in ONNX Runtime, around each change.
 
-Nodes that cannot run there, or that draw random numbers, are cut out of both: what they read is
-compared like an output, and what they write is fed like an input.
+The rewritten model is fed the random numbers that the original drew. Nodes that cannot run are cut
+out of both: what they read is compared, and what they write is fed like an input.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnxruntime
-from onnx import ModelProto, NodeProto, TypeProto, ValueInfoProto, helper
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from treefold._errors import UserError, summary
 from treefold.layout import _feeds, _protos
+from treefold.layout._inputs import Arrays
 from treefold.layout._model import Damaged, Model
+from treefold.layout._session import Failure, Place, Session, Values, places
 from treefold.layout._shapes import Shapes
 
-# Of an output's largest magnitude. Sums may run in another order, so the last bits may differ.
+# Of a tensor's largest magnitude. Sums may run in another order, so the last bits may differ.
 _TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}  # by the bytes of a float
-_NEWEST_IR = 10  # later versions add nothing that a runtime needs, but it may refuse their number
 _DRAWS = ("Bernoulli", "Multinomial", "RandomNormal", "RandomUniform")
-
-_Place = str | tuple[int, int]  # a name of the interface, or a cut node and a slot
 
 
 class CannotCheck(UserError):
@@ -33,71 +32,117 @@ class CannotCheck(UserError):
         self.cause = cause
 
 
+class Differs(UserError):
+    def __init__(self, how: str) -> None:
+        super().__init__(f"the rewritten model failed its check, so nothing was written: {how}")
+        self.how = how
+
+
+class Drifts(Differs):
+    """Only in values, as it may if the model amplifies a difference in rounding."""
+
+
 @dataclass(frozen=True)
 class Check:
-    runs: int
-    largest_difference: float  # relative to the largest magnitude in its output
-    skipped_nodes: int
+    runs: int = 0
+    tensors: int = 0
+    largest_difference: float = 0.0  # relative to the largest magnitude in its tensor
+    skipped_nodes: int = 0
 
 
 class Reference:
-    """The original's outputs, kept so that the model itself can be rewritten in place."""
+    """The original's values, of the outputs and of the tensors that are `watched`."""
 
-    def __init__(self, model: Model, shapes: Shapes) -> None:
-        self._shapes = shapes
+    def __init__(
+        self, model: Model, shapes: Shapes, watched: set[str], inputs: Sequence[Arrays]
+    ) -> None:
+        self._model, self._shapes, self._inputs = model, shapes, inputs
+        self._watched: dict[Place, str] = {n: n for n in watched if _is_plain(shapes.types.get(n))}
+        self._trials: list[tuple[Values, Values]] = []
         nodes = model.proto.graph.node
-        random = {k for k, node in enumerate(nodes) if any(map(_draws, _nested(node)))}
-        functions = {(function.domain, function.name) for function in model.proto.functions}
-        opsets = _protos.opsets(model.proto)
-        unknown = {
-            k
-            for k, node in enumerate(nodes)
-            for inner in _nested(node)
-            if (inner.domain, inner.op_type) not in functions and not _protos.schema(inner, opsets)
-        }
-        self._trials: list[tuple[dict[_Place, Any], dict[_Place, Any]]] = []
+        self._random = {k for k, node in enumerate(nodes) if _draws(node)}
+        unknown = {k for k, node in enumerate(nodes) if _is_unknown(model.proto, node)}
         try:
-            self._record(model, random)
+            self._record(set())
         except CannotCheck:
-            if unknown <= random:
+            if not unknown:
                 raise
-            self._record(model, random | unknown)
+            self._record(unknown)
 
-    def compare(self, model: Model, origins: Sequence[int]) -> Check:
-        largest = 0.0
+    def compare(self, model: Model, origins: Sequence[int], exact: bool) -> Check:
+        fed = dict(self._fed)
+        for place, value in self._trials[0][0].items():
+            if not isinstance(place, str) and place not in fed:
+                data_type = helper.np_dtype_to_tensor_dtype(np.asarray(value).dtype)
+                fed[place] = helper.make_tensor_type_proto(data_type, None)
+        largest, compared = 0.0, set()
         try:
-            session = _Session(model, origins, self._cut, self._fed)
-            results = [(session.run(feeds), expected) for feeds, expected in self._trials]
-        except _Failure as error:
-            raise _differs(f"it does not run: {error}") from error
-        for actual, expected in results:
-            for place in expected.keys() & actual.keys():
-                largest = max(largest, _difference(actual[place], expected[place], place))
-        return Check(len(results), largest, len(self._cut))
+            session = Session(model, self._watched, self._cut | self._random, fed, origins)
+            for feeds, expected in self._trials:
+                actual = session.run(feeds)
+                for place, what in self._in_order():
+                    if place in expected and place in actual:
+                        found = _difference(actual[place], expected[place], what, exact)
+                        largest = max(largest, found)
+                        compared.add(place)
+        except Failure as error:
+            raise Differs(f"it does not run: {error}") from error
+        return Check(len(self._trials), len(compared), largest, len(self._cut))
 
-    def _record(self, model: Model, cut: set[int]) -> None:
-        graph = model.proto.graph
-        self._cut = set(cut)
-        self._fed: dict[_Place, TypeProto] = {}
-        names: dict[_Place, str] = {name: name for name in _protos.input_names(graph)}
-        lost: set[str] = set()  # of unknown shape, so that they cannot be fed
+    def _in_order(self) -> Iterator[tuple[Place, str]]:
+        graph = self._model.proto.graph
         for origin, node in enumerate(graph.node):
+            if origin in self._cut or origin in self._random:
+                for place, name in places("reads", origin, node).items():
+                    yield place, f"'{name}', which {_protos.describe(node)} reads,"
+            for name in node.output:
+                yield name, f"'{name}', which {_protos.describe(node)} writes,"
+        for value in graph.output:
+            yield value.name, f"the output '{value.name}',"
+
+    def _record(self, cut: set[int]) -> None:
+        self._cut = set(cut)
+        self._fed: dict[Place, TypeProto] = {}
+        watched, drawn = dict(self._watched), dict[Place, str]()
+        lost: set[str] = set()  # of unknown shape, so that they cannot be fed
+        for origin, node in enumerate(self._model.proto.graph.node):
             if origin in cut or (lost and lost.intersection(_protos.reads(node))):
                 self._cut.add(origin)
-                for slot, name in enumerate(node.output):
+                for place, name in places("writes", origin, node).items():
                     if name in self._shapes.shapes:
-                        names[origin, slot] = name
-                        self._fed[origin, slot] = self._shapes.types[name]
-                    elif name:
+                        drawn[place], self._fed[place] = name, self._shapes.types[name]
+                    else:
                         lost.add(name)
+            elif origin in self._random:
+                watched |= places("reads", origin, node) | places("writes", origin, node)
         try:
-            session = _Session(model, range(len(graph.node)), self._cut, self._fed)
-        except _Failure as error:
+            session = Session(self._model, watched, self._cut, self._fed)
+        except Failure as error:
             raise CannotCheck(f"ONNX Runtime cannot load the original: {error}") from error
-        self._run_trials(session, names)
+        if self._inputs:
+            self._run_given(session, drawn)
+        else:
+            names = _protos.input_names(self._model.proto.graph)
+            self._run_random(session, {name: name for name in names} | drawn)
+        for feeds, values in self._trials:
+            feeds |= {p: v for p, v in values.items() if isinstance(p, tuple) and p[0] == "writes"}
 
-    def _run_trials(self, session: "_Session", names: dict[_Place, str]) -> None:
+    def _run_given(self, session: Session, drawn: dict[Place, str]) -> None:
+        trials = []
+        for arrays in self._inputs:
+            feeds: Values = dict[Place, Any](arrays.items())
+            sizes = _feeds.sizes_in(self._shapes, arrays)
+            try:
+                for place, name in drawn.items():
+                    feeds[place] = _feeds.draw(self._shapes, name, sizes, _feeds.SPREADS[0])
+                trials.append((feeds, session.run(feeds)))
+            except (Failure, _feeds.CannotDraw) as error:
+                raise CannotCheck(f"the original does not run on your inputs: {error}") from error
+        self._trials = trials
+
+    def _run_random(self, session: Session, names: dict[Place, str]) -> None:
         failure = "the inputs would be too large"
+        outputs = {value.name for value in self._model.proto.graph.output}
         for sizes in _feeds.sizes_to_try(self._shapes, list(names.values())):
             trial = None
             for spread in _feeds.SPREADS:
@@ -106,16 +151,26 @@ class Reference:
                         p: _feeds.draw(self._shapes, n, sizes, spread) for p, n in names.items()
                     }
                     trial = feeds, session.run(feeds)
-                except (_Failure, _feeds.CannotDraw) as error:
+                except (Failure, _feeds.CannotDraw) as error:
                     failure = str(error)
                     continue
-                if all(map(_is_finite, trial[1].values())):
+                if all(_is_finite(v) for p, v in trial[1].items() if p in outputs):
                     break
             self._trials += [trial] if trial else []
             if len(self._trials) == 2:
                 break
         if not self._trials:
-            raise CannotCheck(f"the original does not run on random inputs: {failure}")
+            raise CannotCheck(
+                f"the original does not run on random inputs, and --inputs gave none: {failure}"
+            )
+
+
+def around_changes(before: GraphProto, after: GraphProto) -> set[str]:
+    """The tensors that both graphs compute, and that a node which only one has reads or writes."""
+    old, new = ({node.SerializeToString(): node for node in g.node} for g in (before, after))
+    changed = [(old.get(key) or new[key]) for key in old.keys() ^ new.keys()]
+    around = {name for node in changed for name in (*_protos.reads(node), *node.output) if name}
+    return around.intersection(*({t for n in g.node for t in n.output} for g in (before, after)))
 
 
 def refuse_damage(model: Model, shapes: Shapes) -> None:
@@ -123,76 +178,31 @@ def refuse_damage(model: Model, shapes: Shapes) -> None:
     if not shapes.doubts:
         return
     try:
-        _Session(model, [], set(), {})
-    except _Failure as error:
+        Session(model, {})
+    except Failure as error:
         for index, doubt in shapes.doubts.items():
             node = model.proto.graph.node[index]
             if node.op_type in str(error):
                 raise Damaged(f"{_protos.describe(node)} is not valid: {doubt}") from error
 
 
-class _Failure(Exception):
-    """ONNX Runtime's errors have no base class of their own."""
+def keep_valid(original: ModelProto, rewritten: ModelProto) -> None:
+    """Where ONNX infers a wrong size, a right one in a new Reshape may contradict it."""
 
-
-class _Session:
-    def __init__(
-        self, model: Model, origins: Sequence[int], cut: set[int], fed: dict[_Place, TypeProto]
-    ) -> None:
-        proto = model.proto
-        self._inputs: dict[_Place, str] = {n: n for n in _protos.input_names(proto.graph)}
-        self._outputs: dict[_Place, str] = {value.name: value.name for value in proto.graph.output}
-        if cut:
-            proto = self._without(proto, origins, cut, fed)
-        options = onnxruntime.SessionOptions()
-        # Its own optimisations have bugs of just the kind that is looked for here.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = 4
-        options.add_session_config_entry("session.disable_prepacking", "1")
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(model.folder.resolve())
-        )
-        version, proto.ir_version = proto.ir_version, min(proto.ir_version, _NEWEST_IR)
+    def objection(model: ModelProto) -> str:
         try:
-            self._session = onnxruntime.InferenceSession(
-                proto.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
-            )
-        except Exception as error:
-            raise _Failure(summary(error)) from error
-        finally:
-            proto.ir_version = version
+            onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+        except onnx.shape_inference.InferenceError as error:
+            return summary(error)
+        return ""
 
-    def run(self, feeds: dict[_Place, Any]) -> dict[_Place, Any]:
-        names = list(dict.fromkeys(self._outputs.values()))
-        try:
-            values = self._session.run(names, {n: feeds[p] for p, n in self._inputs.items()})
-        except Exception as error:
-            raise _Failure(summary(error)) from error
-        by_name = dict(zip(names, values, strict=True))
-        return {place: by_name[name] for place, name in self._outputs.items()}
+    if (found := objection(rewritten)) and not objection(original):
+        raise Differs(f"ONNX's checker would refuse it, so --keep the nodes near this: {found}")
 
-    def _without(
-        self, whole: ModelProto, origins: Sequence[int], cut: set[int], fed: dict[_Place, TypeProto]
-    ) -> ModelProto:
-        proto = ModelProto()
-        proto.CopyFrom(whole)
-        graph = proto.graph
-        graph.ClearField("node")
-        for origin, node in zip(origins, whole.graph.node, strict=True):
-            if origin not in cut:
-                graph.node.append(node)
-                continue
-            self._outputs.update(((origin, k), name) for k, name in enumerate(_protos.reads(node)))
-            for slot, name in enumerate(node.output):
-                if (origin, slot) in fed:
-                    self._inputs[origin, slot] = name
-                    graph.input.append(helper.make_value_info(name, fed[origin, slot]))
-        there = _protos.given(graph) | {name for node in graph.node for name in node.output}
-        self._outputs = {place: name for place, name in self._outputs.items() if name in there}
-        graph.ClearField("output")
-        graph.output.extend(ValueInfoProto(name=n) for n in dict.fromkeys(self._outputs.values()))
-        return proto
+
+def _is_plain(found: TypeProto | None) -> bool:
+    """Whether ONNX Runtime can hand such a tensor to NumPy."""
+    return found is not None and 0 < found.tensor_type.elem_type <= TensorProto.UINT64
 
 
 def _nested(node: NodeProto) -> list[NodeProto]:
@@ -201,7 +211,19 @@ def _nested(node: NodeProto) -> list[NodeProto]:
 
 
 def _draws(node: NodeProto) -> bool:
-    return node.op_type.startswith(_DRAWS) or (node.op_type == "Dropout" and len(node.input) > 2)
+    return any(
+        inner.op_type.startswith(_DRAWS) or (inner.op_type == "Dropout" and len(inner.input) > 2)
+        for inner in _nested(node)
+    )
+
+
+def _is_unknown(model: ModelProto, node: NodeProto) -> bool:
+    functions = {(function.domain, function.name) for function in model.functions}
+    opsets = _protos.opsets(model)
+    return any(
+        (inner.domain, inner.op_type) not in functions and not _protos.schema(inner, opsets)
+        for inner in _nested(node)
+    )
 
 
 def _is_finite(value: Any) -> bool:
@@ -209,30 +231,28 @@ def _is_finite(value: Any) -> bool:
     return not is_float or bool(np.isfinite(value).all())
 
 
-def _differs(how: str) -> UserError:
-    return UserError(f"the rewritten model failed its check, so nothing was written: {how}")
-
-
-def _difference(actual: Any, expected: Any, place: _Place) -> float:
+def _difference(actual: Any, expected: Any, what: str, exact: bool) -> float:
     """Raises unless the two agree."""
-    what = f"the output '{place}'" if isinstance(place, str) else f"an input of node {place[0]}"
     if isinstance(expected, dict):
         actual, expected = list(actual.values()), list(expected.values())
     if isinstance(expected, list) and len(actual) == len(expected):
         pairs = zip(actual, expected, strict=True)
-        return max((_difference(a, b, place) for a, b in pairs), default=0.0)
+        return max((_difference(a, b, what, exact) for a, b in pairs), default=0.0)
     actual, expected = np.asarray(actual), np.asarray(expected)
+    what = f"the first tensor that differs is {what} and it"
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        raise _differs(f"{what} has the shape {actual.shape} instead of {expected.shape}")
+        raise Drifts(f"{what} has the shape {actual.shape} instead of {expected.shape}")
+    if np.array_equal(actual, expected):
+        return 0.0
     finite = np.isfinite(expected) if expected.dtype.kind == "f" else np.zeros(expected.shape, bool)
     rest = actual[~finite], expected[~finite]
     if not np.array_equal(*rest, equal_nan=expected.dtype.kind == "f"):
-        raise _differs(f"{what} has other values")
+        raise Drifts(f"{what} has other values")
     if not finite.any():
         return 0.0
     wanted = expected[finite].astype(np.float64)
     scale = max(np.abs(wanted).max(), np.finfo(expected.dtype).tiny)
     difference = float(np.abs(actual[finite] - wanted).max() / scale)
-    if not difference <= _TOLERANCES[expected.itemsize]:
-        raise _differs(f"{what} is off by {difference:.2g} of its largest value")
+    if not difference <= (0 if exact else _TOLERANCES[expected.itemsize]):
+        raise Drifts(f"{what} is off by {difference:.2g} of its largest value")
     return difference

@@ -49,6 +49,18 @@ def sizes_to_try(shapes: Shapes, names: Sequence[str]) -> Iterator[dict[str, int
             yield sizes
 
 
+def sizes_in(shapes: Shapes, arrays: Mapping[str, NDArray[Any]]) -> dict[str, int]:
+    """The symbols that these inputs give a value."""
+    return {
+        symbols[0]: actual // factor
+        for name, array in arrays.items()
+        for (factor, symbols), actual in zip(
+            map(_sizes.parts, shapes.shapes.get(name, [])), array.shape, strict=False
+        )
+        if len(symbols) == 1
+    }
+
+
 def draw(shapes: Shapes, name: str, sizes: Mapping[str, int], spread: Spread) -> NDArray[Any]:
     if name not in shapes.shapes:
         raise CannotDraw(f"'{name}' is not a tensor of known rank; --shape can give it one")
@@ -80,6 +92,8 @@ def _terms(symbol: str) -> list[str]:
 
 def _value(symbol: str, sizes: Mapping[str, int]) -> int:
     return sum(
-        math.prod(int(f) if f.isdecimal() else sizes[f] for f in map(str.strip, term.split("*")))
+        math.prod(
+            int(f) if f.isdecimal() else sizes.get(f, 1) for f in map(str.strip, term.split("*"))
+        )
         for term in symbol.split("+")
     )

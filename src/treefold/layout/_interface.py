@@ -58,8 +58,11 @@ def _fix_input(value: ValueInfoProto, shape: list[int]) -> list[tuple[str, int]]
     return symbols
 
 
-def put_channels_last(graph: GraphProto, wanted: Collection[str]) -> None:
-    """Moves axis 1 of these inputs and outputs to the end, by Transposes just inside the graph."""
+def put_channels_last(graph: GraphProto, wanted: Collection[str]) -> set[str]:
+    """Moves axis 1 of these inputs and outputs to the end, by Transposes just inside the graph.
+
+    Returns their names.
+    """
     fed = set(_protos.input_names(graph))
     inputs = [value for value in graph.input if value.name in fed]
     ranks = {v.name: len(v.type.tensor_type.shape.dim) for v in (*graph.output, *inputs)}
@@ -89,6 +92,7 @@ def put_channels_last(graph: GraphProto, wanted: Collection[str]) -> None:
         for value in (*graph.input, *graph.output):
             if value.name == name and (dims := value.type.tensor_type.shape.dim):
                 dims.append(dims.pop(1))
+    return chosen
 
 
 def _rename(graph: GraphProto, old: str, new: str, outermost: bool = True) -> None:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 
 from treefold import _layout
 from treefold._errors import UserError
-from treefold.layout import _interface, _report, _save
-from treefold.layout._check import CannotCheck, Check, Reference, refuse_damage
+from treefold.layout import _check, _inputs, _interface, _keep, _report, _save
+from treefold.layout._check import CannotCheck, Check, Reference
 from treefold.layout._graph import ABSENT, to_graph
 from treefold.layout._model import Model, load
 from treefold.layout._rebuild import Rebuilder, declare_fixed_outputs
@@ -35,6 +37,9 @@ def optimize(
     channels_last: Collection[str] = (),
     avoid: Collection[str] = (),
     check: bool = True,
+    inputs: _inputs.Runs = (),
+    exact: bool = False,
+    keep: Collection[str] = (),
 ) -> Report:
     """Writes to `output` an equivalent of the ONNX file `model` whose copies move fewer bytes.
 
@@ -45,6 +50,10 @@ def optimize(
         channels_last: The inputs and outputs whose axis 1 moves to the end; "all" of rank 4.
         avoid: Operators never to add, and to replace where there is another way.
         check: Whether to compare the two models in ONNX Runtime before writing.
+        inputs: What to compare them on, in place of random numbers: arrays by the names of the
+            inputs, or an .npz file of such; or a list of these.
+        exact: Makes only the rewrites that keep every bit of the outputs.
+        keep: Nodes to leave alone, by their names or their outputs'. `*` stands for any text.
 
     Raises:
         LayoutError: Then nothing was written.
@@ -54,13 +63,18 @@ def optimize(
         None if output is None else Path(output),
         sizes=shapes or {},
         channels_last=_names(channels_last),
-        options=rewrite_options(max_rank, _names(avoid)),
+        options=rewrite_options(max_rank, _names(avoid), exact),
         check=check,
+        inputs=inputs,
+        keep=_names(keep),
     )
 
 
-def rewrite_options(max_rank: int | None, avoid: Collection[str]) -> _layout.RewriteOptions:
+def rewrite_options(
+    max_rank: int | None, avoid: Collection[str], exact: bool = False
+) -> _layout.RewriteOptions:
     options = _layout.RewriteOptions()
+    options.exact = exact
     if max_rank is not None:
         if max_rank < 1:
             raise UserError(f"the highest rank must be at least 1, not {max_rank}")
@@ -83,54 +97,104 @@ def run(
     channels_last: Collection[str],
     options: _layout.RewriteOptions,
     check: bool,
+    inputs: _inputs.Runs = (),
+    keep: Collection[str] = (),
     doing: Doing = lambda _: contextlib.nullcontext(),
 ) -> Report:
     with doing("Reading"):
-        model = load(source)
+        original = load(source)
+        graph = original.proto.graph
         if output:
-            _save.check_destination(output, source, model)
-        _interface.fix_sizes(model.proto.graph, sizes)
-        _interface.put_channels_last(model.proto.graph, channels_last)
-        shapes = Shapes(model)
-        refuse_damage(model, shapes)
+            _save.check_destination(output, source, original)
+        _keep.check_patterns(graph, keep)
+        _interface.fix_sizes(graph, sizes)
+        runs = _inputs.read(inputs, graph, _interface.put_channels_last(graph, channels_last))
+        shapes = Shapes(original)
+        _check.refuse_damage(original, shapes)
         if sizes:
-            declare_fixed_outputs(model.proto, shapes)
-        graph = to_graph(model, shapes)
-    with doing("Rewriting"):
-        try:
-            before = _report.totals(graph, len(model.proto.graph.node))
-            result = _layout.rewrite(graph, options)
-        except OverflowError as error:
-            raise UserError("the model's sizes are too large to count in 64 bits") from error
-        _check_ranks(result.graph, options.max_rank)
+            declare_fixed_outputs(original.proto, shapes)
+    job = _Job(original, shapes, output, options, keep, runs if check else None, doing)
+    try:
+        return job.attempt([])
+    except _check.Drifts as error:
+        if options.exact:
+            raise
+        options.exact = True
+        with contextlib.suppress(_check.Drifts):  # the first difference is the more telling
+            return job.attempt(
+                [f"Only rewrites that keep every bit were made. With the others, {error.how}."]
+            )
+        raise
 
-    notes = _notes(result.graph)
-    reference = None
-    if check:
-        with doing("Running the original"):
-            reference = _reference(model, shapes, _is_changed(graph, result), notes)
-    with doing("Checking and writing"):
-        has_external_weights = bool(model.files())
-        rebuilder = Rebuilder(model.proto, shapes, result.graph)
-        rebuilder.run()
-        with _save.saving(model, output, has_external_weights) as saved:
-            found = reference.compare(saved, rebuilder.origins) if reference else Check(0, 0.0, 0)
-    if found.skipped_nodes:
-        notes.append(
-            f"The check left out {found.skipped_nodes} nodes that ONNX Runtime cannot run, or that "
-            "draw random numbers, and compared what they read."
+
+@dataclass(frozen=True)
+class _Job:
+    original: Model
+    shapes: Shapes
+    output: Path | None
+    options: _layout.RewriteOptions
+    keep: Collection[str]
+    runs: list[_inputs.Arrays] | None  # None: no check. Empty: on random inputs.
+    doing: Doing
+
+    def attempt(self, notes: list[str]) -> Report:
+        original, options = self.original, self.options
+        with self.doing("Rewriting"):
+            model = Model(copy.deepcopy(original.proto), original.folder)
+            options.keep = _keep.kept_nodes(original.proto.graph, self.keep)
+            for index in options.keep:
+                self.shapes.constants.pop(original.proto.graph.node[index].output[0], None)
+            graph = to_graph(original, self.shapes)
+            try:
+                before = _report.totals(graph, len(model.proto.graph.node))
+                result = _layout.rewrite(graph, options)
+            except OverflowError as error:
+                raise UserError("the model's sizes are too large to count in 64 bits") from error
+            _check_ranks(result.graph, options.max_rank)
+            rebuilder = Rebuilder(model.proto, self.shapes, result.graph)
+            rebuilder.run()
+            if self.shapes.is_disputed:
+                _check.keep_valid(original.proto, model.proto)
+        notes += _notes(result.graph)
+        with self.doing("Running the original"):
+            reference = self._reference(model, _is_changed(graph, result), notes)
+        with (
+            self.doing("Checking and writing"),
+            _save.saving(model, self.output, bool(original.files())) as saved,
+        ):
+            found = Check()
+            if reference:
+                found = reference.compare(saved, rebuilder.origins, options.exact)
+        if found.skipped_nodes:
+            notes.append(
+                f"The check left out {found.skipped_nodes} nodes that ONNX Runtime cannot run, "
+                "and compared what they read."
+            )
+        nodes = model.proto.graph.node
+        return Report(
+            before,
+            _report.totals(result.graph, len(nodes)),
+            _report.largest_copies(result, rebuilder.node_names),
+            dict(Counter(node.op_type for node in nodes if node.op_type in options.avoid)),
+            result.proofs,
+            found.runs,
+            found.largest_difference,
+            notes,
+            found.tensors,
+            options.exact,
         )
-    nodes = model.proto.graph.node
-    return Report(
-        before,
-        _report.totals(result.graph, len(nodes)),
-        _report.largest_copies(result, rebuilder.node_names),
-        dict(Counter(node.op_type for node in nodes if node.op_type in options.avoid)),
-        result.proofs,
-        found.runs,
-        found.largest_difference,
-        notes,
-    )
+
+    def _reference(self, model: Model, is_changed: bool, notes: list[str]) -> Reference | None:
+        if self.runs is None:
+            return None
+        watched = _check.around_changes(self.original.proto.graph, model.proto.graph)
+        try:
+            return Reference(self.original, self.shapes, watched, self.runs)
+        except CannotCheck as error:
+            if is_changed or self.runs:
+                raise
+            notes.append(f"Nothing was rewritten, and nothing checked: {error.cause}.")
+            return None
 
 
 def _names(given: Collection[str]) -> list[str]:
@@ -140,16 +204,6 @@ def _names(given: Collection[str]) -> list[str]:
 def _is_changed(graph: _layout.Graph, result: _layout.Rewritten) -> bool:
     origins = [[node.origin for node in each.nodes] for each in (graph, result.graph)]
     return result.proofs > 0 or origins[0] != origins[1]
-
-
-def _reference(model: Model, shapes: Shapes, needed: bool, notes: list[str]) -> Reference | None:
-    try:
-        return Reference(model, shapes)
-    except CannotCheck as error:
-        if needed:
-            raise
-        notes.append(f"Nothing was rewritten, and nothing checked: {error.cause}.")
-        return None
 
 
 def _check_ranks(graph: _layout.Graph, max_rank: int) -> None:

@@ -41,6 +41,8 @@ class Report:
     checked_runs: int  # 0 if the result was not checked
     largest_difference: float
     notes: list[str]
+    checked_tensors: int = 0
+    exact: bool = False  # whether only rewrites that keep every bit were made
 
 
 def totals(graph: _layout.Graph, operators: int) -> Totals:
