@@ -32,6 +32,15 @@ def test_json_and_the_ways_to_write_a_shape(cli, source, shape):
     assert list(source.parent.iterdir()) == [source]
 
 
+def test_the_report_says_at_which_sizes_it_counts(cli, source):
+    rows = [
+        " ".join(line.split())
+        for line in cli("layout", source, "--typical", "batch=10").out.splitlines()
+    ]
+    assert "bytes copied 480 240 -50%" in rows
+    assert any(row.startswith("Counted at x=10,2,3") for row in rows)
+
+
 def test_own_inputs_exact_and_keep(cli, source):
     np.savez(source.with_name("x.npz"), x=np.ones((5, 2, 3)))
     options = ["--inputs", source.with_name("x.npz"), "--exact", "--keep", "[bold]*", "--json"]

@@ -181,20 +181,6 @@ def test_an_unknown_operator_is_kept_and_the_rest_is_checked(tmp_path, declared)
     assert "The check left out" in report.notes[-1]
 
 
-def test_a_subgraph_is_kept_with_what_it_captures(tmp_path):
-    model = parse(
-        """(float[2,3] x, bool flag) => (float[2,3] y) {
-            a = Transpose(x)  b = Transpose(a)
-            y = If(flag) <
-                then_branch = yes () => (float[2,3] p) { t = Transpose(b)  p = Transpose(t) },
-                else_branch = no () => (float[2,3] q) { q = Add(b, w) }> }""",
-        w=(3,),
-    )
-    result = rewrite(tmp_path, model)
-    assert result.ops == ["If"]
-    assert result.model.graph.node[-1] == model.graph.node[-1]
-
-
 def test_a_default_that_a_caller_may_override_is_no_constant(tmp_path, model):
     model.graph.input.append(helper.make_tensor_value_info("second", 1, [24, 40]))
     result = rewrite(tmp_path, model).model

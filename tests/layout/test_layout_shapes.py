@@ -129,7 +129,7 @@ def test_inferred_sizes_are_the_runtimes(tmp_path):
         except Exception:
             continue
         size = str(_shapes.Shapes(_model.validated(model, tmp_path)).shapes["y"][2])
-        if not size.startswith(("y[", "(windows")):
+        if not size.startswith(("y[", "(windows", "(strided")):
             assert eval(size.replace("±", ""), {"s": length}) == actual, text
             compared += 1
     assert compared > 200

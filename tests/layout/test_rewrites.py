@@ -130,6 +130,19 @@ def test_the_split_of_a_projection_goes_into_its_weights(run, batch, length, cop
     assert result.after.copies == {"Transpose": copies * result.before.copied // 8}
 
 
+def test_with_a_symbolic_batch_each_head_gets_its_own_weights(run):
+    result = run(
+        """(float[n,s,6] x) => (float[n,2,s,16] y) {
+            m = MatMul(x, w)  a = Add(m, b)  r = Reshape(a, heads)
+            y = Transpose<perm=[0,2,1,3]>(r) }""",
+        11,
+        w=(6, 32),
+        b=(32,),
+        heads=[0, 0, 2, 16],
+    )
+    assert result.after.copied == 0
+
+
 def test_a_gate_is_split_in_the_weights_of_both_terms(run):
     result = run(
         """(float[1,3,7] x, float[1,2,7] z) => (float[1,2,7] y) {

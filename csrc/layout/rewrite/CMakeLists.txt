@@ -22,6 +22,7 @@ add_library(treefold_layout_rewrite STATIC
   rewrite.cpp
   shape_operands.cpp
   signs.cpp
+  slices.cpp
   steps.cpp
   survey.cpp
   variant.cpp

@@ -35,21 +35,32 @@ Maps slice(const Operands& of) {
   require(of.output().size() == input.size() && of.graph.list(of.node, "ends", 2));
   require((axes.empty() || axes.size() == starts.size()) &&
           (steps.empty() || steps.size() == starts.size()));
-  std::vector<std::optional<Picks>> picks(input.size());
+  // Each axis counts as two, so that a step along a symbolic size can be a pick from the second.
+  Shape source;
+  for (const Size& size : input) source.insert(source.end(), {1, size});
+  std::vector<std::optional<Picks>> picks(source.size());
   for (int64_t k = 0; k < std::ssize(starts); ++k) {
     const int32_t axis = operators::axis_of(axes.empty() ? k : axes[k], rank(input));
     const int64_t step = steps.empty() ? 1 : steps[k];
     if (step == 1 && input[axis] == of.output()[axis]) continue;
-    const int64_t size = fixed(input[axis]);
+    const size_t inner = 2 * static_cast<size_t>(axis) + 1;
+    if (!input[axis].fixed()) {
+      require(0 <= starts[k] && starts[k] < step && divide(input[axis], step) == of.output()[axis]);
+      source[inner - 1] = of.output()[axis];
+      source[inner] = step;
+      picks[inner] = Picks(starts[k], 1, 1);
+      continue;
+    }
+    const int64_t size = input[axis].factor();
     const int64_t count = fixed(of.output()[axis]);
     const int64_t start =
         std::clamp<int64_t>(starts[k] < 0 ? starts[k] + size : starts[k], 0, size - 1);
     require(count == 1 || (-size < step && step < size));
     const Picks taken(start, step, count);
     require(taken.least() >= 0 && taken.most() < size);
-    picks[axis] = taken;
+    picks[inner] = taken;
   }
-  return {IndexMap::selection(input, picks)};
+  return {IndexMap::selection(source, picks)};
 }
 
 Maps split(const Operands& of) {

@@ -298,7 +298,8 @@ Expression Draft::expression(TensorId result, const std::vector<TensorId>& leave
 bool may_have_effects(const Node& node) { return node.op.find("::") != std::string::npos; }
 
 bool hands_on_sizes(const Node& node) {
-  return kind_of(node) == Kind::kConvolution || kind_of(node) == Kind::kPooling;
+  return kind_of(node) == Kind::kConvolution || kind_of(node) == Kind::kPooling ||
+         (node.op == "Slice" && node.origin != kAbsent);
 }
 
 void visit(NodeId start, const std::function<std::vector<NodeId>(NodeId)>& needs,

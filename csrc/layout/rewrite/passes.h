@@ -11,6 +11,9 @@ bool merge_duplicates(Draft& draft);
 // Replaces each region of copies by the cheapest that has the same relations.
 bool compose_copies(Draft& draft);
 
+// Makes one Slice of two along different axes, where a symbolic size keeps them out of a region.
+bool merge_slices(Draft& draft);
+
 // Takes a Neg out from between the parts of one tensor, and puts it in the factor that follows.
 bool move_signs(Draft& draft);
 

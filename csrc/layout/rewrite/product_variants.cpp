@@ -17,6 +17,8 @@ constexpr int32_t kLeft = 0;
 constexpr int32_t kRight = 1;
 constexpr int32_t kBias = 2;
 
+constexpr double kNarrowestHead = 8;  // columns; fewer do not fill a vector
+
 // The two parts of an operand's matrices, where it is not transposed.
 std::array<Part, 2> parts_of(int32_t slot) {
   if (slot == kLeft) return {kRows, kInner};
@@ -80,8 +82,22 @@ class ProductBuilder {
     if (has_first && !parts_[second].empty()) transposed_[slot] = is_transposed;
     parts_[kBatch] = pieces;
     // As a batch, rows or columns would make many small products of one large one.
-    return std::ranges::all_of(
-        pieces, [this](const Piece& p) { return frame_.use(p.loop) == Use::kBatch; });
+    const auto is_batch = [this](const Piece& p) { return frame_.use(p.loop) == Use::kBatch; };
+    return std::ranges::all_of(pieces, is_batch) || (slot == kOutput && splits_heads());
+  }
+
+  // Whether the result is [batch, heads, rows, columns], with a weight for each head. Swapped
+  // factors are the better way to be rid of a Transpose, but they cannot serve a symbolic batch.
+  [[nodiscard]] bool splits_heads() const {
+    const Pieces& batch = parts_[kBatch];
+    const auto width = [&](Part part) {
+      return product(frame_.layout(kOutput, parts_[part]).shape);
+    };
+    return node_.op == "MatMul" && draft_.known(node_.inputs[kRight]) == Known::kStored &&
+           batch.size() == 2 && part_of(batch[0].loop) == kRows &&
+           !size_of(batch[0].digits).fixed() && part_of(batch[1].loop) == kColumns &&
+           !transposed_.at(kOutput) && width(kRows) != 1 &&
+           typical(width(kColumns)) >= kNarrowestHead;
   }
 
   // The loops that the given operand lacks stay as they are.

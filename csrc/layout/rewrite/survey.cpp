@@ -10,12 +10,19 @@
 namespace treefold::layout::rewrite {
 namespace {
 
-int64_t bytes_of(const Graph& graph, const Node& node) {
+int64_t value_of(const Size& size, const std::vector<int64_t>& symbols) {
+  Size value = size.factor();
+  for (const Symbol symbol : size.symbols()) value = value * symbols.at(symbol);
+  return value.factor();
+}
+
+int64_t bytes_of(const Graph& graph, const Node& node, const std::vector<int64_t>& symbols) {
   int64_t bytes = 0;
   for (const TensorId output : node.outputs) {
     if (output == kAbsent) continue;
     const Tensor& tensor = graph.tensors[output];
-    if (tensor.shape) bytes += product(*tensor.shape).factor() * element_bytes(tensor.type);
+    if (tensor.shape)
+      bytes += value_of(product(*tensor.shape) * element_bytes(tensor.type), symbols);
   }
   return bytes;
 }
@@ -105,7 +112,8 @@ bool is_copy(const Node& node, const std::vector<Known>& known) {
 
 }  // namespace
 
-Survey survey(const Graph& graph, const std::set<TensorId>& unproved, size_t explained) {
+Survey survey(const Graph& graph, const std::vector<int64_t>& symbols,
+              const std::set<TensorId>& unproved, size_t explained) {
   std::vector<Known> known(graph.tensors.size(), Known::kStored);
   for (const TensorId input : graph.inputs) known[input] = Known::kAtRunTime;
   Survey found;
@@ -115,9 +123,10 @@ Survey survey(const Graph& graph, const std::set<TensorId>& unproved, size_t exp
     for (const TensorId output : node.outputs)
       if (output != kAbsent) known[output] = when;
     if (when != Known::kAtRunTime || kind_of(node) == Kind::kView) continue;
-    found.written_bytes += bytes_of(graph, node);
-    found.multiply_adds += multiply_adds(graph, node).factor();
-    if (is_copy(node, known)) found.copies.push_back({id, bytes_of(graph, node), ""});
+    const int64_t bytes = bytes_of(graph, node, symbols);
+    found.written_bytes += bytes;
+    found.multiply_adds += value_of(multiply_adds(graph, node), symbols);
+    if (is_copy(node, known)) found.copies.push_back({id, bytes, ""});
   }
   std::ranges::stable_sort(found.copies, std::greater(), &Copy::bytes);
   const Explainer explainer(graph, known);

@@ -41,6 +41,13 @@ def layout(
             help="Fix a symbolic size (batch=1) or an input's shape (x=1,3,224,224). Repeatable.",
         ),
     ] = None,
+    typical: Annotated[
+        _Many,
+        typer.Option(
+            metavar="NAME=SIZES",
+            help="Count bytes at these sizes, written as for --shape. They stay symbolic.",
+        ),
+    ] = None,
     max_rank: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Leave no tensor with more than N axes.")
     ] = None,
@@ -83,7 +90,7 @@ def layout(
     as_json: Json = False,
 ) -> None:
     """Remove the copies from an ONNX model."""
-    sizes = _parse_shapes(shape or [])
+    sizes, usual = _parse_shapes("--shape", shape), _parse_shapes("--typical", typical)
     avoided = [name for text in avoid or [] for name in text.replace(",", " ").split()]
     with working() as status:
         with status.doing("Loading"):
@@ -103,6 +110,7 @@ def layout(
             check=not no_check,
             inputs=inputs or [],
             keep=keep or [],
+            typical=usual,
             doing=status.doing,
         )
         if request and output and channels_last:
@@ -114,19 +122,19 @@ def layout(
         show(*_as_text(report, output), *(planned.as_text() if planned else []))
 
 
-def _parse_shapes(texts: list[str]) -> dict[str, list[int]]:
+def _parse_shapes(option: str, texts: _Many) -> dict[str, list[int]]:
     sizes: dict[str, list[int]] = {}
-    for text in texts:
+    for text in texts or []:
         match = re.fullmatch(
             r"\s*(.+?)\s*[=:]\s*[\[(]?\s*(\d{1,12}(?:\s*[,x]\s*\d{1,12})*)[\s,\])]*", text
         )
         if not match or "=" in match[1]:
             raise UserError(
-                f"--shape takes one NAME=SIZES, like batch=1 or x=1,3,8,8, not '{text}'"
+                f"{option} takes one NAME=SIZES, like batch=1 or x=1,3,8,8, not '{text}'"
             )
         numbers = [int(number) for number in re.findall(r"\d+", match[2])]
         if sizes.setdefault(match[1], numbers) != numbers:
-            raise UserError(f"--shape gives '{match[1]}' twice")
+            raise UserError(f"{option} gives '{match[1]}' twice")
     return sizes
 
 
@@ -140,7 +148,9 @@ def _as_text(report: "Report", output: Path | None) -> list[RenderableType]:
             + (difference if report.largest_difference else "all equal")
         )
     left = ", ".join(f"{count:,} {op}" for op, count in report.not_avoided.items())
+    sizes = "  ".join(f"{name}={','.join(map(str, shape))}" for name, shape in report.sizes.items())
     lines = [
+        *([("Counted at", f"{sizes}  (--typical sets these)")] if sizes else []),
         ("Proved", f"{counted(report.proofs, 'step')}, by isl"),
         ("Checked", checked),
         *([("Not avoided", left)] if left else []),

@@ -131,7 +131,7 @@ class Reference:
         trials = []
         for arrays in self._inputs:
             feeds: Values = dict[Place, Any](arrays.items())
-            sizes = _feeds.sizes_in(self._shapes, arrays)
+            sizes = _feeds.sizes_in(self._shapes, {name: x.shape for name, x in arrays.items()})
             try:
                 for place, name in drawn.items():
                     feeds[place] = _feeds.draw(self._shapes, name, sizes, _feeds.SPREADS[0])
@@ -148,7 +148,8 @@ class Reference:
             for spread in _feeds.SPREADS:
                 try:
                     feeds = {
-                        p: _feeds.draw(self._shapes, n, sizes, spread) for p, n in names.items()
+                        p: _feeds.draw(self._shapes, n, sizes, spread, negated=bool(self._trials))
+                        for p, n in names.items()
                     }
                     trial = feeds, session.run(feeds)
                 except (Failure, _feeds.CannotDraw) as error:
@@ -200,14 +201,18 @@ def keep_valid(original: ModelProto, rewritten: ModelProto) -> None:
         raise Differs(f"ONNX's checker would refuse it, so --keep the nodes near this: {found}")
 
 
+def is_blind_to(model: ModelProto, node: NodeProto) -> bool:
+    """Whether the node may be cut out, so that a change inside it would go unchecked."""
+    return _draws(node) or _is_unknown(model, node)
+
+
 def _is_plain(found: TypeProto | None) -> bool:
     """Whether ONNX Runtime can hand such a tensor to NumPy."""
     return found is not None and 0 < found.tensor_type.elem_type <= TensorProto.UINT64
 
 
 def _nested(node: NodeProto) -> list[NodeProto]:
-    scopes = (scope for graph in _protos.subgraphs(node) for scope in _protos.all_graphs(graph))
-    return [node, *(inner for scope in scopes for inner in scope.node)]
+    return [node, *(inner for g in _protos.subgraphs(node) for inner in _protos.all_nodes(g))]
 
 
 def _draws(node: NodeProto) -> bool:

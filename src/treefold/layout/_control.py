@@ -9,7 +9,7 @@ from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper
 
 from treefold.layout import _protos
 from treefold.layout._shape_rules import Partial
-from treefold.layout._values import Call
+from treefold.layout._values import TO_THE_END, Call
 
 if TYPE_CHECKING:
     from treefold.layout._shapes import Shapes
@@ -48,6 +48,17 @@ def infer(
         ]
         return _iterate(outer, enter, body, [], inputs[:states], rows)
     return [], []
+
+
+def repeats(node: NodeProto, shapes: Shapes) -> int:
+    """How often a body runs at most; 1 if that is not known."""
+    if node.op_type == "Scan":
+        call = Call(node, [], [])
+        sizes = shapes.shapes.get(node.input[-call.attribute("num_scan_inputs", 1)])
+        length = sizes[call.attribute("scan_input_axes", [0])[0] % len(sizes)] if sizes else None
+        return length if isinstance(length, int) else 1
+    count = shapes.number(node.input[0]) if node.op_type == "Loop" else None
+    return count if count is not None and 0 <= count < TO_THE_END else 1
 
 
 def _iterate(

@@ -31,6 +31,7 @@ def sizes_to_try(shapes: Shapes, names: Sequence[str]) -> Iterator[dict[str, int
             for symbol in _sizes.parts(size)[1]:
                 for term in _terms(symbol):
                     leading[term] = leading.get(term, False) or axis == 0
+    last = {str(sizes[-1]) for name in names if (sizes := _claimed(shapes, name))}
     seen = []
     for batch, start, step in (
         (2, 3, 2),
@@ -47,21 +48,26 @@ def sizes_to_try(shapes: Shapes, names: Sequence[str]) -> Iterator[dict[str, int
         if sizes not in seen:
             seen.append(sizes)
             yield sizes
+    if len(seen) > 1:  # a window of samples, with every other axis taken for a batch
+        yield {symbol: 512 if symbol in last else 1 for symbol in leading}
 
 
-def sizes_in(shapes: Shapes, arrays: Mapping[str, NDArray[Any]]) -> dict[str, int]:
-    """The symbols that these inputs give a value."""
+def sizes_in(shapes: Shapes, known: Mapping[str, Sequence[_sizes.Size]]) -> dict[str, int]:
+    """The symbols to which the shapes of these tensors give a value."""
     return {
         symbols[0]: actual // factor
-        for name, array in arrays.items()
+        for name, sizes in known.items()
         for (factor, symbols), actual in zip(
-            map(_sizes.parts, shapes.shapes.get(name, [])), array.shape, strict=False
+            map(_sizes.parts, shapes.shapes.get(name, [])), sizes, strict=False
         )
-        if len(symbols) == 1
+        if len(symbols) == 1 and isinstance(actual, int)
     }
 
 
-def draw(shapes: Shapes, name: str, sizes: Mapping[str, int], spread: Spread) -> NDArray[Any]:
+def draw(
+    shapes: Shapes, name: str, sizes: Mapping[str, int], spread: Spread, negated: bool = False
+) -> NDArray[Any]:
+    """With `negated`, truth values are the opposite ones, so that an If takes its other branch."""
     if name not in shapes.shapes:
         raise CannotDraw(f"'{name}' is not a tensor of known rank; --shape can give it one")
     shape = [
@@ -77,6 +83,8 @@ def draw(shapes: Shapes, name: str, sizes: Mapping[str, int], spread: Spread) ->
         values = random.standard_normal(shape, np.float32)
         return np.asarray(np.abs(values) + 0.5 if positive else values, dtype)
     integers = np.asarray(random.integers(least, 2 if dtype.kind == "b" else bound, shape))
+    if dtype.kind == "b":
+        return np.asarray(integers == (not negated))
     return integers.astype(str).astype(object) if dtype.kind == "O" else integers.astype(dtype)
 
 

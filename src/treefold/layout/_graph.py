@@ -2,7 +2,7 @@
 
 import functools
 
-from onnx import AttributeProto, NodeProto, helper
+from onnx import AttributeProto, GraphProto, NodeProto, helper
 
 from treefold import _layout
 from treefold.layout import _protos, _sizes
@@ -16,9 +16,12 @@ Attribute = int | float | str | list[int] | list[float]
 _PLAIN = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS)
 
 
-def to_graph(model: Model, shapes: Shapes) -> _layout.Graph:
-    """Nodes whose value is a known constant are left out. Weights are read only if needed."""
-    graph, source = _layout.Graph(), model.proto.graph
+def to_graph(model: Model, shapes: Shapes, source: GraphProto | None = None) -> _layout.Graph:
+    """Nodes whose value is a known constant are left out. Weights are read only if needed.
+
+    `source` is a copy of the graph of `shapes`, in which subgraphs may have changed.
+    """
+    graph, source = _layout.Graph(), shapes.graph if source is None else source
     ids = {"": ABSENT}
 
     def tensor(name: str) -> int:
@@ -26,7 +29,8 @@ def to_graph(model: Model, shapes: Shapes) -> _layout.Graph:
             ids[name] = _add_tensor(graph, model, shapes, name)
         return ids[name]
 
-    graph.inputs = [tensor(name) for name in _protos.input_names(source)]
+    captured = [name for name in shapes.captured if name not in shapes.constants]
+    graph.inputs = [tensor(name) for name in (*_protos.input_names(source), *captured)]
     for origin, node in enumerate(source.node):
         if not (node.output and node.output[0] in shapes.constants):
             graph.add_node(

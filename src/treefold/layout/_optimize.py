@@ -15,12 +15,23 @@ import onnx
 
 from treefold import _layout
 from treefold._errors import UserError
-from treefold.layout import _check, _inputs, _interface, _keep, _report, _save
+from treefold.layout import (
+    _check,
+    _inputs,
+    _interface,
+    _keep,
+    _protos,
+    _report,
+    _save,
+    _shapes,
+    _typical,
+)
 from treefold.layout._check import CannotCheck, Check, Reference
-from treefold.layout._graph import ABSENT, to_graph
+from treefold.layout._graph import ABSENT
 from treefold.layout._model import Model, load
-from treefold.layout._rebuild import Rebuilder, declare_fixed_outputs
+from treefold.layout._rebuild import declare_fixed_outputs
 from treefold.layout._report import Report
+from treefold.layout._scopes import Rewriter, Scope
 from treefold.layout._shapes import Shapes
 
 Doing = Callable[[str], AbstractContextManager[None]]
@@ -40,6 +51,7 @@ def optimize(
     inputs: _inputs.Runs = (),
     exact: bool = False,
     keep: Collection[str] = (),
+    typical: _interface.Sizes | None = None,
 ) -> Report:
     """Writes to `output` an equivalent of the ONNX file `model` whose copies move fewer bytes.
 
@@ -54,6 +66,7 @@ def optimize(
             inputs, or an .npz file of such; or a list of these.
         exact: Makes only the rewrites that keep every bit of the outputs.
         keep: Nodes to leave alone, by their names or their outputs'. `*` stands for any text.
+        typical: The sizes at which the report counts, written as `shapes` is. They stay symbolic.
 
     Raises:
         LayoutError: Then nothing was written.
@@ -67,6 +80,7 @@ def optimize(
         check=check,
         inputs=inputs,
         keep=_names(keep),
+        typical=typical,
     )
 
 
@@ -99,6 +113,7 @@ def run(
     check: bool,
     inputs: _inputs.Runs = (),
     keep: Collection[str] = (),
+    typical: _interface.Sizes | None = None,
     doing: Doing = lambda _: contextlib.nullcontext(),
 ) -> Report:
     with doing("Reading"):
@@ -108,12 +123,19 @@ def run(
             _save.check_destination(output, source, original)
         _keep.check_patterns(graph, keep)
         _interface.fix_sizes(graph, sizes)
-        runs = _inputs.read(inputs, graph, _interface.put_channels_last(graph, channels_last))
-        shapes = Shapes(original)
+        declared = _typical.declared_sizes(graph, typical or {})
+        moved = _interface.put_channels_last(graph, channels_last)
+        runs = _inputs.read(inputs, graph, moved)
+        shapes = _shapes.infer(original)
         _check.refuse_damage(original, shapes)
         if sizes:
             declare_fixed_outputs(original.proto, shapes)
-    job = _Job(original, shapes, output, options, keep, runs if check else None, doing)
+        example = runs[0] if runs else {}
+        counted = _typical.input_shapes(shapes, declared, moved, example)
+        values = _typical.find(original, shapes, counted, example)
+    job = _Job(
+        original, shapes, counted, values, output, options, keep, runs if check else None, doing
+    )
     try:
         return job.attempt([])
     except _check.Drifts as error:
@@ -131,6 +153,8 @@ def run(
 class _Job:
     original: Model
     shapes: Shapes
+    sizes: dict[str, list[int]]
+    typical: _typical.Typical
     output: Path | None
     options: _layout.RewriteOptions
     keep: Collection[str]
@@ -141,47 +165,49 @@ class _Job:
         original, options = self.original, self.options
         with self.doing("Rewriting"):
             model = Model(copy.deepcopy(original.proto), original.folder)
-            options.keep = _keep.kept_nodes(original.proto.graph, self.keep)
-            for index in options.keep:
-                self.shapes.constants.pop(original.proto.graph.node[index].output[0], None)
-            graph = to_graph(original, self.shapes)
+            graph = model.proto.graph
             try:
-                before = _report.totals(graph, len(model.proto.graph.node))
-                result = _layout.rewrite(graph, options)
+                scope = Rewriter(model, options, self.keep).rewrite(graph, self.shapes)
+                before, after = (
+                    _report.totals(scope, self.typical, len(_protos.all_nodes(each)), each is graph)
+                    for each in (original.proto.graph, graph)
+                )
             except OverflowError as error:
                 raise UserError("the model's sizes are too large to count in 64 bits") from error
-            _check_ranks(result.graph, options.max_rank)
-            rebuilder = Rebuilder(model.proto, self.shapes, result.graph)
-            rebuilder.run()
+            for each in scope.all():
+                _check_ranks(each.after, options.max_rank)
             if self.shapes.is_disputed:
                 _check.keep_valid(original.proto, model.proto)
-        notes += _notes(result.graph)
+        notes += _notes(scope, self.typical)
         with self.doing("Running the original"):
-            reference = self._reference(model, _is_changed(graph, result), notes)
+            reference = self._reference(
+                model, any(each.is_changed() for each in scope.all()), notes
+            )
         with (
             self.doing("Checking and writing"),
             _save.saving(model, self.output, bool(original.files())) as saved,
         ):
             found = Check()
             if reference:
-                found = reference.compare(saved, rebuilder.origins, options.exact)
+                found = reference.compare(saved, scope.origins, options.exact)
         if found.skipped_nodes:
             notes.append(
                 f"The check left out {found.skipped_nodes} nodes that ONNX Runtime cannot run, "
                 "and compared what they read."
             )
-        nodes = model.proto.graph.node
+        nodes = _protos.all_nodes(graph)
         return Report(
             before,
-            _report.totals(result.graph, len(nodes)),
-            _report.largest_copies(result, rebuilder.node_names),
+            after,
+            _report.largest_copies(scope, self.typical),
             dict(Counter(node.op_type for node in nodes if node.op_type in options.avoid)),
-            result.proofs,
+            sum(each.proofs for each in scope.all()),
             found.runs,
             found.largest_difference,
             notes,
             found.tensors,
             options.exact,
+            self.sizes,
         )
 
     def _reference(self, model: Model, is_changed: bool, notes: list[str]) -> Reference | None:
@@ -201,11 +227,6 @@ def _names(given: Collection[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def _is_changed(graph: _layout.Graph, result: _layout.Rewritten) -> bool:
-    origins = [[node.origin for node in each.nodes] for each in (graph, result.graph)]
-    return result.proofs > 0 or origins[0] != origins[1]
-
-
 def _check_ranks(graph: _layout.Graph, max_rank: int) -> None:
     tensors = graph.tensors
     places = [("an input", graph.inputs), ("an output", graph.outputs)]
@@ -220,16 +241,20 @@ def _check_ranks(graph: _layout.Graph, max_rank: int) -> None:
                 )
 
 
-def _notes(graph: _layout.Graph) -> list[str]:
-    notes = []
-    if 0 < graph.opset < _OLDEST_OPSET:
-        notes.append(
-            f"Opset {graph.opset} is too old to rewrite; convert to {_OLDEST_OPSET} or later."
-        )
-    tensors = graph.tensors
-    written = (tensors[index] for node in graph.nodes for index in node.outputs if index != ABSENT)
-    if unknown := sum(tensor.shape is None for tensor in written):
+def _notes(scope: Scope, typical: _typical.Typical) -> list[str]:
+    notes, unknown = [], 0
+    if 0 < (opset := scope.after.opset) < _OLDEST_OPSET:
+        notes.append(f"Opset {opset} is too old to rewrite; convert to {_OLDEST_OPSET} or later.")
+    for each in scope.all():
+        tensors, nodes = each.after.tensors, each.after.nodes
+        unknown += sum(tensors[t].shape is None for n in nodes for t in n.outputs if t != ABSENT)
+    if unknown:
         notes.append(
             f"Tensors of unknown rank, which are neither counted nor rewritten: {unknown}."
+        )
+    if typical.unknown:
+        notes.append(
+            f"Sizes that do not follow from the inputs' shapes, and count as 1: {typical.unknown}. "
+            "With --inputs, those outside subgraphs are measured."
         )
     return notes

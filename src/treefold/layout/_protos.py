@@ -13,8 +13,12 @@ def operator(node: NodeProto) -> str:
     return node.op_type if node.domain in OWN_DOMAINS else f"{node.domain}::{node.op_type}"
 
 
+def label(node: NodeProto) -> str:
+    return str(node.name or next(iter(node.output), ""))
+
+
 def describe(node: NodeProto) -> str:
-    return f"{node.op_type} '{node.name or next(iter(node.output), '')}'"
+    return f"{node.op_type} '{label(node)}'"
 
 
 def opsets(model: ModelProto) -> dict[str, int]:
@@ -78,6 +82,10 @@ def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
     for node in graph.node:
         for inner in subgraphs(node):
             yield from all_graphs(inner)
+
+
+def all_nodes(graph: GraphProto) -> list[NodeProto]:
+    return [node for scope in all_graphs(graph) for node in scope.node]
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:

@@ -1,9 +1,9 @@
-"""Puts a rewritten graph back into the model that it came from."""
+"""Puts a rewritten graph back into the graph or subgraph that it came from."""
 
 from collections.abc import Callable, MutableSequence
 from typing import TypeVar
 
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from treefold import _layout
 from treefold.layout import _protos
@@ -16,19 +16,26 @@ _Item = TypeVar("_Item")
 class Rebuilder:
     """Whatever the passes did not touch stays as it is in the message."""
 
-    def __init__(self, model: ModelProto, shapes: Shapes, graph: _layout.Graph) -> None:
+    def __init__(
+        self,
+        model: ModelProto,
+        target: GraphProto,
+        shapes: Shapes,
+        graph: _layout.Graph,
+        names: _protos.Names,
+    ) -> None:
         self.origins: list[int] = []  # for each node, the one that it was made from, or ABSENT
         self.node_names: list[str] = []  # of the nodes of `graph`
         self._model, self._shapes, self._graph = model, shapes, graph
         self._tensors = graph.tensors
-        self._names = _protos.Names(model.graph)
+        self._target, self._names = target, names
         self._made: dict[int, str] = {}  # the names of new tensors
         self._used: dict[str, _layout.Tensor] = {}
         self._nodes: list[NodeProto] = []
         self._taken_node_names: set[str] = set()
         self._constant_nodes = {
             node.output[0]: node
-            for node in model.graph.node
+            for node in target.node
             if _protos.operator(node) == "Constant" and node.output[0] in shapes.constants
         }
 
@@ -37,7 +44,7 @@ class Rebuilder:
             self._add(node)
         for output in self._graph.outputs:
             self._name(output, "")
-        graph = self._model.graph
+        graph = self._target
         graph.ClearField("node")
         graph.node.extend(self._nodes)
         self._store_constants()
@@ -59,7 +66,7 @@ class Rebuilder:
     def _add(self, node: _layout.Node) -> None:
         proto = NodeProto(op_type=node.op, name=node.name)
         if node.origin != ABSENT:
-            proto.CopyFrom(self._model.graph.node[node.origin])
+            proto.CopyFrom(self._target.node[node.origin])
             if _protos.operator(proto) != node.op:
                 proto.op_type = node.op
         if proto.name in self._taken_node_names or not (proto.name or node.origin != ABSENT):
@@ -80,17 +87,18 @@ class Rebuilder:
         proto.attribute.extend(helper.make_attribute(k, after[k]) for k in after if k in changed)
         self._nodes.append(proto)
         self.origins.append(node.origin)
-        self.node_names.append(proto.name or next(iter(proto.output), ""))
+        self.node_names.append(_protos.label(proto))
 
     def _store_constants(self) -> None:
-        graph = self._model.graph
+        graph = self._target
         stored = {tensor.name for tensor in graph.initializer}
         lists_all = self._model.ir_version < 4  # then every initializer is also an input
         kept = set(self._used) | (set() if lists_all else {value.name for value in graph.input})
         for annotation in graph.quantization_annotation:
             kept.update(entry.value for entry in annotation.quant_parameter_tensor_names)
+        elsewhere = {*self._constant_nodes, *self._shapes.captured}
         for name, tensor in self._used.items():
-            if tensor.constant and name not in stored and name not in self._constant_nodes:
+            if tensor.constant and name not in stored and name not in elsewhere:
                 dims = [factor for factor, _ in tensor.shape or []]
                 graph.initializer.append(
                     TensorProto(name=name, data_type=tensor.type, dims=dims, raw_data=tensor.read())
@@ -101,7 +109,7 @@ class Rebuilder:
         _remove(graph.input, lambda value: value.name in stored and value.name not in kept)
 
     def _declare_types(self) -> None:
-        graph = self._model.graph
+        graph = self._target
         for value in graph.output:
             sizes = self._shapes.shapes.get(value.name, [])
             for dim, size in zip(value.type.tensor_type.shape.dim, sizes, strict=False):

@@ -5,7 +5,7 @@ Where the two differ, these follow ONNX Runtime.
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 
 import numpy as np
@@ -24,6 +24,30 @@ def output_shape(call: Call) -> Partial | None:
                 None if size is None or _sizes.parts(size)[0] < 0 else size for size in rule(call)
             ]
     return None
+
+
+def forced_sizes(call: Call) -> list[tuple[Size, Size]]:
+    """Pairs of sizes that are equal whenever the node can run."""
+    found: list[tuple[Size, Size]] = []
+    with contextlib.suppress(*UNKNOWN):
+        if call.node.op_type == "MatMul":
+            found.append((call.shape(0)[-1], call.shape(1)[-2]))
+        if call.node.op_type == "Concat":
+            sizes = list(zip(*map(call.shape, range(len(call.shapes))), strict=True))
+            del sizes[call.attribute("axis")]
+            found.extend(pair for equal in sizes for pair in _multiples(equal))
+    return found
+
+
+def _multiples(equal: Sequence[Size]) -> Iterator[tuple[Size, Size]]:
+    """If x[0::2] is as long as x[1::2], then the length of x is even."""
+    names = (
+        symbols[0] for factor, symbols in map(_sizes.parts, equal) if factor == len(symbols) == 1
+    )
+    slices = {(n.whole, n.start, n.step) for n in names if isinstance(n, _sizes.Strided)}
+    for whole, start, step in slices:
+        if start == 0 and (whole, step - 1, step) in slices:
+            yield whole, _sizes.multiply(step, _sizes.divide(whole, step))
 
 
 def _reshape(call: Call) -> Partial:
@@ -69,9 +93,12 @@ def _slice(call: Call) -> Partial:
     for axis, start, end, step in call.slices():
         size = before[axis]
         to_the_end = end == size or (isinstance(end, int) and end >= TO_THE_END)
-        if not (start == 0 and step == 1 and to_the_end):
-            numbers = all(isinstance(x, int) for x in (size, start, end, step))
-            shape[axis] = len(taken(_sizes.parts(size)[0], start, end, step)) if numbers else None
+        if all(isinstance(x, int) for x in (size, start, end, step)):
+            shape[axis] = len(taken(_sizes.parts(size)[0], start, end, step))
+        elif to_the_end and isinstance(start, int) and isinstance(step, int) and 0 <= start < step:
+            shape[axis] = _sizes.strided(size, start, step)
+        else:
+            shape[axis] = None
     return shape
 
 

@@ -34,8 +34,9 @@ class Shapes:
         graph: GraphProto | None = None,
         outer: "Shapes | None" = None,
         given: Mapping[str, Typed] | None = None,
+        forced: Mapping[str, Size] | None = None,
     ) -> None:
-        """`given` replaces what the graph declares of its inputs."""
+        """`given` replaces what the graph declares of its inputs, and `forced` some symbols."""
         self.graph = graph = model.proto.graph if graph is None else graph
         self.types: dict[str, TypeProto] = {}
         self.shapes: dict[str, list[Size]] = {}
@@ -46,6 +47,8 @@ class Shapes:
         self.inner: dict[int, list[Shapes]] = {}  # by the index of the node with these subgraphs
         self.doubts: dict[int, str] = {}  # why ONNX's inference refuses a node
         self.is_disputed = False  # whether ONNX infers a size that the runtime does not compute
+        self.forced = dict(forced or {})  # what a later node shows a symbol to be
+        self._replaced = forced or {}
         self._model = model
         self._prefix: str = "" if outer is None else outer._prefix + "/"  # names may be shadowed
         self._opsets = _protos.opsets(model.proto)
@@ -70,6 +73,12 @@ class Shapes:
 
     def typed(self, name: str) -> Typed:
         return _protos.without_shape(self.types.get(name, TypeProto())), self.shapes.get(name)
+
+    def number(self, name: str) -> int | None:
+        """The value of a tensor that is known to hold one whole number."""
+        value = self._values.get(name)
+        is_one = value is not None and value.size == 1 and value.dtype.kind == "i"
+        return int(value.item()) if value is not None and is_one else None
 
     def _capture(self, outer: "Shapes", name: str) -> None:
         self._record(name, *outer.typed(name))
@@ -103,8 +112,20 @@ class Shapes:
             pairs = zip(own or [], theirs or [], strict=False)
             self.is_disputed |= any(isinstance(b, int) and a not in (b, None) for a, b in pairs)
             self._record(name, inferred[name], _merge([s for s in (own, theirs) if s is not None]))
+        for pair in _shape_rules.forced_sizes(call) if known else ():
+            self._note_equal(*pair)
         if known and len(node.output) == 1 and node.output[0] in inferred:
             self._evaluate(call, node.output[0])
+
+    def _note_equal(self, a: Size, b: Size) -> None:
+        """The younger symbol gives way. One that no tensor has yet counts as the oldest."""
+        old, young = sorted(
+            (a, b),
+            key=lambda s: max((self.symbols.get(n, -1) for n in _sizes.parts(s)[1]), default=-1),
+        )
+        factor, symbols = _sizes.parts(young)
+        if factor == len(symbols) == 1 and symbols[0] not in _sizes.parts(old)[1]:
+            self.forced.setdefault(symbols[0], old)
 
     def _infer_control(self, index: int, node: NodeProto) -> None:
         def enter(graph: GraphProto, given: Mapping[str, Typed]) -> Shapes:
@@ -211,8 +232,13 @@ class Shapes:
             return size
         factor, symbols = (0, ()) if size is None else _sizes.parts(size)
         name = symbols[0] if (factor, len(symbols)) == (1, 1) else str(size or place)
-        self.symbols.setdefault(name, len(self.symbols))
-        return _sizes.symbol(name)
+        settled = self._replaced.get(name, _sizes.symbol(name))
+        symbols = _sizes.parts(settled)[1]
+        if len(symbols) > 1 and not all(symbol in self.symbols for symbol in symbols):
+            settled = _sizes.symbol(name)
+        for symbol in _sizes.parts(settled)[1]:
+            self.symbols.setdefault(symbol, len(self.symbols))
+        return settled
 
     def _parse(self, text: str) -> Size | None:
         if not is_name(text):
@@ -221,6 +247,12 @@ class Shapes:
         if not all(factor.isdecimal() or factor in self.symbols for factor in factors):
             return _sizes.symbol(text)
         return _sizes.multiply(*(int(f) if f.isdecimal() else _sizes.symbol(f) for f in factors))
+
+
+def infer(model: Model) -> Shapes:
+    """Starts again if a node shows that an earlier size is one already known, or a multiple."""
+    shapes = Shapes(model)
+    return Shapes(model, forced=shapes.forced) if shapes.forced else shapes
 
 
 def is_name(dim_param: str) -> bool:

@@ -31,6 +31,14 @@ class _Sum(str):
     terms: _Terms
 
 
+class Strided(str):
+    """A symbol for how many of `whole` indices are `start` more than a multiple of `step`."""
+
+    whole: Size
+    start: int
+    step: int
+
+
 def symbol(name: str) -> Product:
     return Product(1, (name,))
 
@@ -75,6 +83,14 @@ def add(a: Size, b: Size) -> Size:
 
 def subtract(a: Size, b: Size) -> Size:
     return add(a, multiply(-1, b))
+
+
+def strided(whole: Size, start: int, step: int) -> Size:
+    if parts(whole)[0] % step == 0:
+        return divide(whole, step)
+    name = Strided(formula(f"strided {whole},{start},{step}"))
+    name.whole, name.start, name.step = whole, start, step
+    return symbol(name)
 
 
 def is_size(size: Size) -> bool:
