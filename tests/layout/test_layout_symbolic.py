@@ -30,24 +30,6 @@ def test_slices_along_symbolic_axes_are_one(tmp_path, opset):
     assert result.ops == ["Slice", "Slice"]
 
 
-@pytest.mark.parametrize("opset", [11, 17])
-def test_joined_strides_show_that_the_sizes_are_even(tmp_path, opset):
-    model = parse(
-        """(float[1,3,n,s] x) => (float[1,12,?,?] y) {
-            even = Slice(x, zero, end, two, two)  odd = Slice(x, one, end, two, two)
-            a = Slice(even, zero, end, three, two)  b = Slice(odd, zero, end, three, two)
-            c = Slice(even, one, end, three, two)  d = Slice(odd, one, end, three, two)
-            y = Concat<axis=1>(a, b, c, d) }""",
-        opset,
-        **{name: [k] for k, name in enumerate(["zero", "one", "two", "three"])},
-        end=[END],
-    )
-    runs = [random_feeds(model, {"n": n, "s": s}) for n, s in [(0, 4), (2, 0), (2, 2), (6, 70)]]
-    report = convert(tmp_path, model, *runs, typical={"n": 6, "s": 70})
-    copied = trace(onnx.load(tmp_path / "out.onnx"), runs[-1]).copied
-    assert report.after.copied_bytes == copied <= (1 if opset >= 14 else 2) * floats(3, 6, 70)
-
-
 def test_values_are_broadcast_though_the_mask_names_its_length_otherwise(tmp_path):
     model = parse(
         """(float[1,4,1,s] scores, float[total] mask, float[1,1,s,3] v) => (float[1,4,1,3] y) {

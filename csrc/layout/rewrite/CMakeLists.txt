@@ -9,6 +9,7 @@ add_library(treefold_layout_rewrite STATIC
   duplicates.cpp
   finish.cpp
   frame.cpp
+  fusion.cpp
   image_variants.cpp
   index_map.cpp
   layouts.cpp

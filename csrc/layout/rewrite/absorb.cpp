@@ -1,4 +1,4 @@
-// Copies that their reader can do in passing: padding and repeating.
+// Copies that their reader can do in passing: padding, repeating, and ordering channels.
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -86,7 +86,54 @@ void absorb_repeat(Draft& draft, NodeId id, int32_t slot, const Origin& origin) 
   simplify_around(draft, {origin.root, built});
 }
 
+// If a sink is the root's SpaceToDepth but for its order: the map that would put that right.
+std::optional<IndexMap> to_blocks(const Shape& root, const IndexMap& map, const Shape& sink) {
+  const auto block = sink.size() == 4 ? divide(root[2], sink[2]) : std::nullopt;
+  if (!block || !block->fixed() || *block == 1 || sink[3] * *block != root[3] ||
+      !map.is_bijective())
+    return std::nullopt;
+  return then(map.inverse(), space_to_depth(root, block->factor()));
+}
+
+// In two claims with a Gather of channels between them, for isl takes minutes over a Transpose.
+void absorb_order(Draft& draft, TensorId root, const Member& sink, const IndexMap& order) {
+  const Shape shape = draft.shape(sink.tensor);
+  const Digit channels = required(order.inverse().by_axis(shape))[1];
+  if (!channels.size.fixed() || draft.is_exposed(sink.tensor)) throw Abandoned();
+  const TensorId blocks = emit(draft, root, required(then(sink.map, order)), shape);
+  const Node gather{"", "Gather",      {blocks, draft.add(channels.indices().values())},
+                    {}, {{"axis", 1}}, {}};
+  draft.substitute(sink.tensor, draft.add(gather, draft.type(root), shape), {root});
+  for (const NodeId reader : sink.readers) {
+    const Node& node = draft.node(reader);
+    if (node.op != "Conv" || node.inputs[0] != sink.tensor) throw Abandoned();
+    Variant variant = required(vary(draft, reader, 0, {order, shape}));
+    if (!variant.output.map.is_identity()) throw Abandoned();
+    variant.node.inputs[0] = blocks;
+    variant.inputs[0].reset();
+    draft.substitute(node.outputs[0], build(draft, variant), variant.node.inputs);
+  }
+}
+
 }  // namespace
+
+bool absorb_block_orders(Draft& draft) {
+  bool changed = false;
+  for (const TensorId root : tensors_in_order(draft)) {
+    if (!draft.is_needed(root) || !draft.is_movable(root) || draft.shape(root).size() != 4)
+      continue;
+    for (const Member& sink : trace(draft, root)) {
+      const Shape shape = draft.shape(sink.tensor);
+      const auto order =
+          sink.is_sink ? to_blocks(draft.shape(root), sink.map, shape) : std::nullopt;
+      if (!order || order->is_identity()) continue;
+      const bool absorbed = draft.attempt([&] { absorb_order(draft, root, sink, *order); });
+      changed |= absorbed;
+      if (absorbed) break;
+    }
+  }
+  return changed;
+}
 
 bool absorb_pads(Draft& draft) {
   bool changed = false;

@@ -2,11 +2,33 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "layout/operators.h"
+#include "layout/rewrite/index_map.h"
 
 namespace treefold::layout::rewrite {
 namespace {
+
+constexpr double kOneByOne = 4;
+constexpr double kShortestBlock = 16;  // elements
+constexpr int64_t kFewElements = 4096;
+
+bool goes_one_by_one(const Node& copy, const Shape& input) {
+  if (copy.op == "Gather") {
+    const int64_t given = copy.attribute<int64_t>("axis", 0);
+    const int64_t axis = given < 0 ? given + std::ssize(input) : given;
+    return 0 <= axis && axis < std::ssize(input) &&
+           typical(product(std::span(input).subspan(axis + 1))) < kShortestBlock;
+  }
+  std::vector<int64_t> reversed(input.size());
+  std::iota(reversed.rbegin(), reversed.rend(), 0);
+  const auto perm = copy.attribute("perm", reversed);
+  if (copy.op != "Transpose" || !std::ranges::is_permutation(perm, reversed)) return false;
+  const Digits digits = IndexMap::transposition(input, perm).digits();
+  if (digits.size() <= 2 || digits.back().stride == 1) return false;
+  return digits.size() > 3 || digits[0].stride * digits[0].extent != product(input);
+}
 
 bool exceeds_rank(const Graph& graph, const Node& node, int64_t max_rank) {
   const auto too_high = [&](TensorId tensor) {
@@ -38,6 +60,12 @@ Known known_after(const Node& node, const std::vector<Known>& known) {
     for (const TensorId input : *list)
       if (input != kAbsent) latest = std::max(latest, known[input]);
   return latest;
+}
+
+double slowness(const Node& copy, const Shape& input) {
+  const Size elements = product(input);
+  const bool is_small = elements.fixed() && elements.factor() <= kFewElements;
+  return !is_small && goes_one_by_one(copy, input) ? kOneByOne : 1;
 }
 
 void Sum::add(const Size& size, double weight) {
@@ -79,7 +107,11 @@ void Cost::add(const Graph& graph, const Node& node, Known known, const Options&
     if (!tensor.shape) continue;
     const auto weight = static_cast<double>(sign * element_bytes(tensor.type));
     written.add(product(*tensor.shape), weight);
-    if (is_copy) copied.add(product(*tensor.shape), weight);
+    if (!is_copy) continue;
+    copied.add(product(*tensor.shape), weight);
+    const Shape input =
+        node.input(0) == kAbsent ? Shape{} : graph.tensors[node.inputs[0]].shape.value_or(Shape{});
+    effort.add(product(*tensor.shape), weight * slowness(node, input));
   }
   products.add(multiply_adds(graph, node), static_cast<double>(sign));
 }
@@ -88,16 +120,23 @@ void Cost::add(const Cost& other) {
   for (const auto& [kind, count] : other.breaches) breaches[kind] += count;
   copies += other.copies;
   copied.add(other.copied);
+  effort.add(other.effort);
   written.add(other.written);
   products.add(other.products);
+}
+
+bool Cost::mends_breach() const {
+  return std::ranges::any_of(breaches, [](const auto& kind) { return kind.second < 0; });
 }
 
 bool Cost::is_gain() const {
   const auto grows = [](const auto& kind) { return kind.second > 0; };
   if (products.may_be_positive() || std::ranges::any_of(breaches, grows)) return false;
-  if (std::ranges::any_of(breaches, [](const auto& kind) { return kind.second < 0; })) return true;
-  if (copied.may_be_positive() || written.may_be_positive()) return false;
-  return copied.may_be_negative() || (written.may_be_negative() && copies <= 0) || copies < 0;
+  if (mends_breach()) return true;
+  if (copied.may_be_positive() || effort.may_be_positive() || written.may_be_positive())
+    return false;
+  return copied.may_be_negative() || effort.may_be_negative() ||
+         (written.may_be_negative() && copies <= 0) || copies < 0;
 }
 
 bool is_breach(const Graph& graph, const Node& node, const Options& options) {

@@ -21,6 +21,10 @@ Known known_after(const Node& node, const std::vector<Known>& known);
 
 Size multiply_adds(const Graph& graph, const Node& node);
 
+// How many plain copies of as many bytes take as long as this copy, whose input has this shape.
+// Runtimes move whole blocks quickly, and transpose matrices in tiles; the rest goes one by one.
+double slowness(const Node& copy, const Shape& input);
+
 // A sum of sizes, as a polynomial in (symbol - 1). If no coefficient is positive then the sum is
 // not, for any sizes from 1 up.
 class Sum {
@@ -38,12 +42,14 @@ struct Cost {
   std::map<std::string, int64_t> breaches;  // of each operator to avoid; "" for too high a rank
   int64_t copies = 0;
   Sum copied;   // bytes
+  Sum effort;   // the same, each times its slowness
   Sum written;  // bytes, by all operators
   Sum products;
 
   // `sign` is 1 for a node that comes and -1 for one that goes.
   void add(const Graph& graph, const Node& node, Known known, const Options& options, int64_t sign);
   void add(const Cost& other);
+  [[nodiscard]] bool mends_breach() const;
   [[nodiscard]] bool is_gain() const;
 };
 

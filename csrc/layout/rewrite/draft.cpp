@@ -5,6 +5,8 @@
 
 #include "layout/operators.h"
 #include "layout/rewrite/copy_maps.h"
+#include "layout/rewrite/fusion.h"
+#include "layout/rewrite/regions.h"
 #include "layout/rewrite/views.h"
 
 namespace treefold::layout::rewrite {
@@ -51,6 +53,11 @@ Draft::Draft(const Graph& graph, Options options)
   for (NodeId id = 0; id < originals_; ++id)
     if (may_have_effects(node(id))) count_use(id, 1);
   expose_sources_of_symbols();
+  for (NodeId id = 0; id < originals_; ++id) {
+    if (!is_present(id) || is_view(id)) continue;
+    if (is_fusable(*this, id)) fusable_.insert(node(id).origin);
+    if (copies_integers(*this, id)) fusable_copies_.push_back(id);
+  }
 }
 
 // The first tensor with a symbol is where later nodes can read its value. Its writer may be
@@ -185,6 +192,8 @@ bool Draft::attempt(const std::function<void()>& change) {
     set_writer(edits_.back().tensor, edits_.back().writer);
   if (!kept || depth_ == 0) claims_.resize(claims);
   if (depth_ == 0) edits_.clear();
+  if (depth_ == 0 && kept)
+    std::erase_if(fusable_copies_, [this](NodeId id) { return !is_present(id); });
   change_ = depth_ > 0 ? std::move(outer) : Cost{};
   return kept;
 }
@@ -208,12 +217,39 @@ std::set<TensorId> Draft::touched() const {
   return found;
 }
 
+// Runtimes copy quantised tensors as integers, and move their Transposes on. So such a copy may
+// go, or be a Transpose elsewhere, but another copy in its place is slower.
+bool Draft::unfuses_copies() const {
+  if (std::ranges::all_of(fusable_copies_, [this](NodeId id) { return is_present(id); }))
+    return false;
+  for (NodeId id = first_attempted_; id < std::ssize(entries_); ++id) {
+    const Node& added = node(id);
+    if (!is_present(id) || kind_of(added) != Kind::kCopy) continue;
+    if (added.op == "Concat" || added.op == "Pad") continue;  // the model's own, in another layout
+    if (known(added.outputs[0]) != Known::kAtRunTime) continue;
+    if (added.op != "Transpose") return true;
+  }
+  return false;
+}
+
 bool Draft::suits_runtimes() const {
-  return std::ranges::all_of(touched(), [this](TensorId tensor) {
+  const auto is_unfused = [this](NodeId id) {
+    return id != kAbsent && is_present(id) && fusable_.contains(node(id).origin) &&
+           !is_fusable(*this, id);
+  };
+  const auto unfuses = [&](TensorId tensor) {
+    return is_unfused(writer(viewed(*this, tensor))) ||
+           std::ranges::any_of(readers(tensor), is_unfused);
+  };
+  const auto can_be_written = [this](TensorId tensor) {
     const auto only_views = [&](NodeId id) { return is_view(id) && node(id).inputs[0] == tensor; };
     const bool must_exist = is_exposed(tensor) || !std::ranges::all_of(readers(tensor), only_views);
     return !must_exist || is_expressible(*this, tensor);
-  });
+  };
+  const std::set<TensorId> tensors = touched();
+  if (!std::ranges::all_of(tensors, can_be_written)) return false;
+  // What the user asks for comes before speed.
+  return change_.mends_breach() || (!unfuses_copies() && std::ranges::none_of(tensors, unfuses));
 }
 
 bool Draft::prove_claims() {

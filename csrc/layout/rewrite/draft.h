@@ -109,6 +109,7 @@ class Draft {
   [[nodiscard]] Expression expression(TensorId result, const std::vector<TensorId>& leaves) const;
   [[nodiscard]] std::set<TensorId> touched() const;
   [[nodiscard]] bool suits_runtimes() const;
+  [[nodiscard]] bool unfuses_copies() const;
   bool prove_claims();
 
   Graph graph_;
@@ -117,6 +118,8 @@ class Draft {
   std::deque<Links> links_;
   std::vector<Known> known_;
   NodeId originals_;
+  std::vector<NodeId> fusable_copies_;  // those of the model that are still present
+  std::set<int32_t> fusable_;           // the origins of the operators that must stay so
 
   Cost change_;  // since the innermost attempt began
   std::vector<Edit> edits_;

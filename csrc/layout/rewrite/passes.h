@@ -23,6 +23,9 @@ bool absorb_pads(Draft& draft);
 // Lets an operator broadcast an operand, where a copy repeated it.
 bool absorb_repeats(Draft& draft);
 
+// Turns a slow copy into SpaceToDepth, where its reader can take the channels in that order.
+bool absorb_block_orders(Draft& draft);
+
 // Where only parts of a result are read, computes each part on its own, from part of the weights.
 bool narrow_writers(Draft& draft);
 

@@ -62,6 +62,19 @@ class Excerpt {
     return !std::exchange(symbols_, {}).empty();
   }
 
+  // Whether a convolution's window slides over the tensor as it is. As row-major positions, such
+  // windows can take isl minutes to compare.
+  [[nodiscard]] bool is_image(TensorId leaf) const {
+    bool convolves = false;
+    for (const Side& side : sides) {
+      for (const Node& node : side.nodes) {
+        if (kind_of(node) == Kind::kView && node.inputs[0] == leaf) return false;
+        convolves |= kind_of(node) == Kind::kConvolution;
+      }
+    }
+    return convolves;
+  }
+
   Graph graph;
   std::array<Side, 2> sides;
 
@@ -150,7 +163,8 @@ using Sources = std::map<TensorId, isl::Function>;
 // Follows the copies upwards from a tensor. A run of views counts as one reshaping.
 class Tracer {
  public:
-  Tracer(const Graph& graph, const std::vector<Node>& nodes) : graph_(graph), nodes_(nodes) {
+  Tracer(const Excerpt& excerpt, const std::vector<Node>& nodes)
+      : excerpt_(excerpt), graph_(excerpt.graph), nodes_(nodes) {
     for (const Node& node : nodes) {
       written_.insert(node.outputs.begin(), node.outputs.end());
       if (kind_of(node) == Kind::kView) viewed_[node.outputs[0]] = base(node.inputs[0]);
@@ -189,7 +203,8 @@ class Tracer {
     if (isl_pw_multi_aff_n_piece(function.get()) == 0) return;
     // A leaf's elements go by their row-major position, which takes no divisions to compute.
     Shape from = shape_of(graph_, base(tensor));
-    if (!reads_boxes_ && !written_.contains(base(tensor)) && product(from).fixed())
+    if (!reads_boxes_ && !written_.contains(base(tensor)) && product(from).fixed() &&
+        !excerpt_.is_image(base(tensor)))
       from = {product(from)};
     const Shape& to = shape_of(graph_, tensor);
     if (from != to) {
@@ -201,6 +216,7 @@ class Tracer {
     if (!is_new) entry->second = join(entry->second, function);
   }
 
+  const Excerpt& excerpt_;
   const Graph& graph_;
   const std::vector<Node>& nodes_;
   std::map<TensorId, TensorId> viewed_;
@@ -245,8 +261,9 @@ Meaning loads_of(const Graph& graph, const Node& node, const Nest& nest, const T
   return all;
 }
 
-Meaning meaning_of(const Graph& graph, const Excerpt::Side& side, bool swapped) {
-  const Tracer tracer(graph, side.nodes);
+Meaning meaning_of(const Excerpt& excerpt, const Excerpt::Side& side, bool swapped) {
+  const Graph& graph = excerpt.graph;
+  const Tracer tracer(excerpt, side.nodes);
   Meaning meaning;
   for (const auto& [tensor, source] : tracer.sources(side.result)) {
     const auto writer =
@@ -345,12 +362,12 @@ std::optional<bool> decide(const Excerpt& excerpt, bool swapped, uint64_t& opera
     const isl::Budget budget(1 + operation_limit / (is_small ? kSmallShare : 1));
     // The new side goes first: it is the shorter, and its indices may have no relation.
     if (only_copies(graph, before) && only_copies(graph, after)) {
-      const Sources wanted = Tracer(graph, after.nodes).sources(after.result);
-      return agree(Tracer(graph, before.nodes).sources(before.result), wanted);
+      const Sources wanted = Tracer(excerpt, after.nodes).sources(after.result);
+      return agree(Tracer(excerpt, before.nodes).sources(before.result), wanted);
     }
     const isl::Set sizes = padded_sizes(excerpt);
-    const Meaning wanted = at_sizes(meaning_of(graph, after, swapped), sizes);
-    return agree(at_sizes(meaning_of(graph, before, false), sizes), wanted);
+    const Meaning wanted = at_sizes(meaning_of(excerpt, after, swapped), sizes);
+    return agree(at_sizes(meaning_of(excerpt, before, false), sizes), wanted);
   } catch (const isl::OverBudget&) {
     if (operation_limit > kLeastOperations) operation_limit /= 2;
     return false;

@@ -129,7 +129,7 @@ class Simplifier {
     return steps ? std::optional(Way{base.tensor, *std::move(steps)}) : std::nullopt;
   }
 
-  // The elements written on the way from the nearest sinks above. A way that must not stay, and
+  // The effort on the way from the nearest sinks above. A way that must not stay, and
   // one through a Split, which can only go as a whole, cost more than any other.
   [[nodiscard]] double spent_on(const Member& member) const {
     const NodeId id = draft_.writer(member.tensor);
@@ -137,14 +137,15 @@ class Simplifier {
     if (node.op == "Split" || is_breach(draft_.graph(), node, draft_.options()))
       return kUnaffordable;
     // Of two ways that write as much, the one with fewer copies wins.
-    double spent = draft_.is_view(id) ? 0 : typical(member.map.size()) + 0.25;
+    const double effort = typical(member.map.size()) * slowness(node, draft_.shape(node.inputs[0]));
+    double spent = draft_.is_view(id) ? 0 : effort + 0.25;
     for (const int32_t parent : member.parents)
       if (!members_[parent].is_sink) spent += spent_[parent];
     return spent;
   }
 
   static double cost(const Way& way) {
-    return elements_written(way.steps) + 0.25 * static_cast<double>(way.steps.size());
+    return effort_of(way.steps) + 0.25 * static_cast<double>(way.steps.size());
   }
 
   void improve(size_t index) {

@@ -13,9 +13,10 @@ namespace {
 constexpr int64_t kOldestOpset = 7;  // before it, operators broadcast by other rules
 constexpr std::string_view kKept = "kept::";
 
-constexpr std::array kPasses = {merge_duplicates, compose_copies, merge_slices,   move_signs,
-                                absorb_pads,      absorb_repeats, bypass_concats, narrow_writers,
-                                choose_layouts,   lower_ranks};
+constexpr std::array kPasses = {merge_duplicates,    compose_copies, merge_slices,
+                                move_signs,          absorb_pads,    absorb_repeats,
+                                absorb_block_orders, bypass_concats, narrow_writers,
+                                choose_layouts,      lower_ranks};
 
 // Every change is a gain, so this ends.
 void run_to_fixed_point(Draft& draft) {

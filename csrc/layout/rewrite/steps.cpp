@@ -9,10 +9,6 @@
 namespace treefold::layout::rewrite {
 namespace {
 
-// Runtimes gather block by block, which is slow unless the blocks are long or few.
-constexpr double kShortestBlock = 16;
-constexpr double kFewElements = 4096;
-
 Shape without_ones(Shape shape) {
   std::erase(shape, Size(1));
   return shape;
@@ -64,7 +60,7 @@ class Planner {
     std::optional<Steps> best;
     const auto consider = [&best](Steps steps, const std::optional<Step>& last) {
       if (last) steps.push_back(*last);
-      if (!best || elements_written(steps) <= elements_written(*best)) best = std::move(steps);
+      if (!best || effort_of(steps) <= effort_of(*best)) best = std::move(steps);
     };
     Steps steps;
     while (!rest.is_identity()) {
@@ -95,12 +91,9 @@ class Planner {
 
   [[nodiscard]] bool is_worth_fusing(const IndexMap& map, const Step& step) const {
     const Digits& digits = map.digits();
-    const auto axis = step.node.attribute<int64_t>("axis", 0);
-    const bool is_quick =
-        typical(product(std::span(step.to).subspan(axis + 1))) >= kShortestBlock ||
-        typical(map.size()) <= kFewElements;
     if (digits.back().is_table()) return true;
-    return is_quick && (fuses_ || std::ranges::any_of(digits, &Digit::is_table));
+    return slowness(step.node, step.from) == 1 &&
+           (fuses_ || std::ranges::any_of(digits, &Digit::is_table));
   }
 
   [[nodiscard]] std::optional<Next> next_step(const IndexMap& map, const Shape& from,
@@ -146,6 +139,8 @@ class Planner {
     const Digits axes = fewest_axes(map, from);
     Step step{{"", "Slice", {}, {}, {}, {}}, {{}, {}, {}, {}}, extents_of(axes), sizes_of(axes)};
     if (!allows("Slice") || !fits(step.from)) return std::nullopt;
+    // A step along a symbolic last axis would come out as rows of one element, which are slow.
+    if (!from.empty() && !from.back().fixed() && axes.back().is_pin()) return std::nullopt;
     for (int64_t axis = 0; axis < std::ssize(axes); ++axis) {
       if (axes[axis].is_whole()) continue;
       const Picks picks = axes[axis].indices();
@@ -198,23 +193,27 @@ class Planner {
 
   [[nodiscard]] std::optional<Step> reorder(const IndexMap& map, const Shape& from,
                                             ElementType type) const {
-    if (allows("Transpose")) {
-      const Shape sizes = without_ones(to_);
-      Digits digits = map.digits();
-      if (fits(from) && cut_source(digits, from) && digits.size() == without_ones(from).size()) {
-        const bool reaches = from.size() == to_.size() && sizes_of(digits) == sizes;
-        return transpose(with_ones(in_source_order(digits), from),
-                         with_ones(digits, reaches ? to_ : from));
-      }
-      digits = map.digits();
-      if (fits(to_) && map.size() == product(to_) && cut_result(digits, to_) &&
-          digits.size() == sizes.size())
-        return transpose(with_ones(in_source_order(digits), to_), with_ones(digits, to_));
-      if (fits(sizes_of(map.digits())))
-        return transpose(in_source_order(map.digits()), map.digits());
+    const auto turn = allows("Transpose") ? transposition(map, from) : std::nullopt;
+    if (turn && slowness(turn->node, turn->from) == 1) return turn;
+    const bool is_image = type == ElementType::kFloat && from.size() == 4 && fits(from);
+    const auto step = is_image ? blocks(map, from) : std::nullopt;
+    return step ? step : turn;
+  }
+
+  [[nodiscard]] std::optional<Step> transposition(const IndexMap& map, const Shape& from) const {
+    const Shape sizes = without_ones(to_);
+    Digits digits = map.digits();
+    if (fits(from) && cut_source(digits, from) && digits.size() == without_ones(from).size()) {
+      const bool reaches = from.size() == to_.size() && sizes_of(digits) == sizes;
+      return transpose(with_ones(in_source_order(digits), from),
+                       with_ones(digits, reaches ? to_ : from));
     }
-    if (type != ElementType::kFloat || options_.max_rank < 4) return std::nullopt;
-    return from.size() == 4 ? blocks(map, from) : std::nullopt;
+    digits = map.digits();
+    if (fits(to_) && map.size() == product(to_) && cut_result(digits, to_) &&
+        digits.size() == sizes.size())
+      return transpose(with_ones(in_source_order(digits), to_), with_ones(digits, to_));
+    if (fits(sizes_of(map.digits()))) return transpose(in_source_order(map.digits()), map.digits());
+    return std::nullopt;
   }
 
   [[nodiscard]] std::optional<Step> blocks(const IndexMap& map, const Shape& from) const {
@@ -286,9 +285,10 @@ class Planner {
 
 }  // namespace
 
-double elements_written(const Steps& steps) {
+double effort_of(const Steps& steps) {
   double total = 0;
-  for (const Step& step : steps) total += typical(product(step.to));
+  for (const Step& step : steps)
+    total += typical(product(step.to)) * slowness(step.node, step.from);
   return total;
 }
 
@@ -302,7 +302,7 @@ double price(const Draft& draft, TensorId source, const IndexMap& map) {
   if (map.is_identity() || draft.known(source) == Known::kStored) return 0;
   const auto steps = plan_steps(draft, source, map, {map.size()});
   if (!steps) return kUnaffordable;
-  return elements_written(*steps) * static_cast<double>(element_bytes(draft.type(source)));
+  return effort_of(*steps) * static_cast<double>(element_bytes(draft.type(source)));
 }
 
 TensorId emit(Draft& draft, TensorId source, const Steps& steps, const Shape& to) {

@@ -18,7 +18,8 @@ struct Step {
 
 using Steps = std::vector<Step>;
 
-double elements_written(const Steps& steps);
+// The elements that they write, each times the slowness of its step.
+double effort_of(const Steps& steps);
 
 // Steps within the draft's options. They keep the axes of `source` or `to` where they can.
 std::optional<Steps> plan_steps(const Draft& draft, TensorId source, const IndexMap& map,
@@ -26,7 +27,7 @@ std::optional<Steps> plan_steps(const Draft& draft, TensorId source, const Index
 
 inline constexpr double kUnaffordable = 1e14;
 
-// The bytes that a copy of `source` would write; kUnaffordable if it cannot be made.
+// The effort, in bytes, of a copy of `source`; kUnaffordable if it cannot be made.
 double price(const Draft& draft, TensorId source, const IndexMap& map);
 
 TensorId emit(Draft& draft, TensorId source, const Steps& steps, const Shape& to);

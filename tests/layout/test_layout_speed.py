@@ -1,0 +1,60 @@
+"""Rewrites that would copy fewer bytes, and yet be slower, are not made."""
+
+import numpy as np
+import onnx
+import pytest
+from rewrite_models import assert_close, floats, parse, random_feeds, rewrite, session, trace
+
+from treefold.layout import optimize
+
+STRIDES = """(float[1,3,{size}] x) => (float[1,?,?,?] y) {{
+    even = Slice(x, zero, end, two, two)  odd = Slice(x, one, end, two, two)
+    a = Slice(even, zero, end, three, two)  b = Slice(odd, zero, end, three, two)
+    c = Slice(even, one, end, three, two)  d = Slice(odd, one, end, three, two)
+    joined = Concat<axis=1>(a, b, c, d)  y = {reader} }}"""
+NUMBERS = {"zero": [0], "one": [1], "two": [2], "three": [3], "end": [2**63 - 1]}
+
+
+@pytest.mark.parametrize(("size", "opset"), [("40,70", 17), ("n,s", 17), ("n,s", 11)])
+def test_joined_strides_are_space_to_depth(tmp_path, size, opset):
+    text = STRIDES.format(size=size, reader="Conv<pads=[1,1,1,1]>(joined, w)")
+    model = parse(text, opset, w=(4, 12, 3, 3), **NUMBERS)
+    onnx.save(model, tmp_path / "in.onnx")
+    report = optimize(tmp_path / "in.onnx", tmp_path / "out.onnx", typical={"x": (1, 3, 40, 70)})
+    for sizes in ({"n": 2, "s": 2}, {"n": 40, "s": 70}):
+        feeds = random_feeds(model, sizes)
+        after = trace(onnx.load(tmp_path / "out.onnx"), feeds)
+        assert_close(after.outputs, session(model).run(None, feeds))
+    assert after.copies == report.after.copied_bytes_by_operator
+    assert after.copies == {"SpaceToDepth": floats(3, 40, 70)}
+
+
+def test_but_no_transpose_that_goes_element_by_element(tmp_path):
+    model = parse(STRIDES.format(size="40,70", reader="Softmax(joined)"), **NUMBERS)
+    assert "Transpose" not in rewrite(tmp_path, model).ops
+
+
+def quantized(*steps):
+    """Each step is `NAME = OP`, and reads only dequantised tensors."""
+    group = (
+        "{0}_f = {1}  {0}_q = QuantizeLinear({0}_f, scale)  {0} = DequantizeLinear({0}_q, scale)"
+    )
+    return "  ".join(group.format(*step.split(" = ")) for step in steps)
+
+
+def test_a_quantized_concat_stays_between_its_quantizers(tmp_path):
+    body = quantized(
+        "a = Relu(x)", "b = Neg(a)", "c = Concat<axis=2>(a, b)", "y = Slice(c, zero, one, one)"
+    )
+    text = f"(float[1,4,8] x) => (float[1,1,16] y) {{ {body} }}"
+    nodes = rewrite(tmp_path, parse(text, scale=np.float32(0.1), **NUMBERS)).model.graph.node
+    writers = {node.output[0]: node.op_type for node in nodes}
+    (joined,) = (node for node in nodes if node.op_type == "Concat")
+    assert {writers[name] for name in joined.input} == {"DequantizeLinear"}
+    assert {node.op_type for node in nodes if joined.output[0] in node.input} == {"QuantizeLinear"}
+
+
+def test_quantized_transposes_still_cancel(tmp_path):
+    body = quantized("a = Relu(x)", "t = Transpose(a)", "s = Add(t, t)", "y = Transpose(s)")
+    text = f"(float[4,8] x) => (float[4,8] y) {{ {body} }}"
+    assert rewrite(tmp_path, parse(text, scale=np.float32(0.1))).after.copied == 0
