@@ -1,11 +1,16 @@
-"""Copies and latency beside onnxslim's and onnxsim's: python layout.py MODEL.onnx ...
+"""Copies and latency beside onnxslim's: python layout.py FOLDER MODEL.onnx ...
 
-Bytes are those that ONNX Runtime's profiler sees copies write, with its optimisations off and
-symbolic sizes at 1. Latency is the least CPU time of interleaved runs on one thread, with all its
-optimisations on. Needs `pip install onnxslim onnxsim`.
+A model runs on the arrays in MODEL.npz, if that file lies beside it, and otherwise on random ones
+with every symbolic size at 1. The optimised models go to FOLDER, and are used again from there.
+
+Bytes are those that ONNX Runtime's profiler sees copies write, with its optimisations off. Latency
+is CPU time on one thread, with all its optimisations on. Each round runs the original, a second
+session of the original, and treefold's model, in changing order. The change is the median over the
+rounds; that of the second session is the noise. Needs `pip install onnxslim`.
 """
 
 import argparse
+import collections
 import json
 import tempfile
 import time
@@ -14,21 +19,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-import onnxsim
-import onnxslim
 
 from treefold.layout import optimize
 
-VIEWS = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"}
 INDEXED = {"Gather", "GatherND", "GatherElements", "ScatterND", "ScatterElements"}
 COPIES = INDEXED | {"Transpose", "Slice", "Split", "Concat", "Tile", "Expand", "Pad"}
 COPIES |= {"DepthToSpace", "SpaceToDepth"}
-
-TOOLS = {
-    "onnxslim": lambda source, output: onnx.save(onnxslim.slim(onnx.load(source)), output),
-    "onnxsim": lambda source, output: onnx.save(onnxsim.simplify(onnx.load(source))[0], output),
-    "treefold": optimize,
-}
 
 
 def open_session(model, optimized, profile=None):
@@ -42,80 +38,89 @@ def open_session(model, optimized, profile=None):
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
-def random_feeds(session, size_of_symbol):
+def feeds_of(source):
+    if source.with_suffix(".npz").exists():
+        return dict(np.load(source.with_suffix(".npz")))
     random, feeds = np.random.default_rng(0), {}
-    for value in session.get_inputs():
-        shape = [d if isinstance(d, int) else size_of_symbol(k) for k, d in enumerate(value.shape)]
-        if "float" in value.type:
+    for value in onnx.load(source).graph.input:
+        shape = [dim.dim_value or 1 for dim in value.type.tensor_type.shape.dim]
+        if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
             feeds[value.name] = random.standard_normal(shape, np.float32)
         else:
             feeds[value.name] = random.integers(0, 2, shape)
     return feeds
 
 
-def count_bytes(path, folder):
-    """What copies write, and what all operators write, of those that depend on the inputs."""
-    model = onnx.load(path)
-    for index, node in enumerate(model.graph.node):
-        node.name = f"node#{index}"
-    session = open_session(model.SerializeToString(), False, folder / "profile")
-    feeds = random_feeds(session, lambda _: 1)
-    session.run(None, feeds)
-    sizes = {
-        event["name"].removesuffix("_kernel_time"): int(event["args"]["output_size"])
-        for event in json.loads(Path(session.end_profiling()).read_text())
-        if event["name"].endswith("_kernel_time")
-    }
-    live, copied, written = set(feeds), 0, 0
-    for node in model.graph.node:
-        if node.op_type not in ("Shape", "Size") and live.intersection(node.input):
-            is_lookup = node.op_type in INDEXED and node.input[1] in live
+def name_copies(graph, live):
+    """Names "copy#..." the copies that depend on the inputs' elements, in subgraphs too."""
+    live.update(value.name for value in graph.input)
+    for node in graph.node:
+        bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+        for body in bodies:
+            name_copies(body, live)
+        if bodies or (node.op_type not in ("Shape", "Size") and live.intersection(node.input)):
+            if node.op_type in COPIES and not (node.op_type in INDEXED and node.input[1] in live):
+                node.name = f"copy#{node.output[0]}"
             live.update(node.output)
-            size = 0 if node.op_type in VIEWS else sizes.get(node.name, 0)
-            written += size
-            copied += size if node.op_type in COPIES and not is_lookup else 0
-    return copied, written
 
 
-def time_all(paths, runs, length):
-    """The least milliseconds of each model, and how far its first output is from the first's."""
-    sessions = {name: open_session(path, True) for name, path in paths.items()}
-    feeds = random_feeds(sessions["original"], lambda axis: length if axis else 1)
-    best, outputs = dict.fromkeys(paths, float("inf")), {}
-    for _ in range(runs):
-        for name, session in sessions.items():
+def copied_bytes(path, feeds):
+    """By operator."""
+    model, copied = onnx.load(path), collections.Counter()
+    name_copies(model.graph, set())
+    with tempfile.TemporaryDirectory() as folder:
+        session = open_session(model.SerializeToString(), False, Path(folder, "profile"))
+        session.run(None, feeds)
+        for event in json.loads(Path(session.end_profiling()).read_text()):
+            if event["name"].startswith("copy#") and event["name"].endswith("_kernel_time"):
+                copied[event["args"]["op_name"]] += int(event["args"]["output_size"])
+    return copied
+
+
+def latency_cells(source, result, feeds, rounds, seconds):
+    sessions = [open_session(path, True) for path in (source, source, result)]
+    for session in sessions * 2:
+        session.run(None, feeds)
+    random, times, end = np.random.default_rng(0), [], time.thread_time() + seconds
+    while len(times) < rounds or time.thread_time() < end:
+        times.append([0.0] * len(sessions))
+        for index in random.permutation(len(sessions)):
             start = time.thread_time()
-            outputs[name] = session.run(None, feeds)[0]
-            best[name] = min(best[name], 1000 * (time.thread_time() - start))
-    expected = outputs["original"]
-    return best, float(np.abs(outputs["treefold"] - expected).max() / np.abs(expected).max())
+            sessions[index].run(None, feeds)
+            times[-1][index] = time.thread_time() - start
+    original, again, ours = np.transpose(times)
+    changes = (f"{np.median(other / original) - 1:+.1%}" for other in (ours, again))
+    return [f"{1000 * np.median(original):.3g}", *changes]
+
+
+def slim(source, output):
+    import onnxslim
+
+    onnx.save(onnxslim.slim(onnx.load(source)), output)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
     parser.add_argument("models", nargs="+", type=Path)
-    parser.add_argument("--runs", type=int, default=15)
-    parser.add_argument("--length", type=int, default=128, help="a symbolic sequence, when timed")
-    parser.add_argument("--peers", type=Path, help="keeps the peers' models from run to run")
+    parser.add_argument("--rounds", type=int, default=50, help="at least; 0 skips the timing")
+    parser.add_argument("--seconds", type=float, default=2, help="at least, for each model")
+    parser.add_argument("--no-bytes", action="store_true")
     arguments = parser.parse_args()
-    names = ["original", *TOOLS]
-    print(f"| Model | MB: {' | '.join(names)} | cut | written | ms: {' | '.join(names)} | error |")
-    print("|---" * (2 * len(names) + 4) + "|")
+    headings = ["Model"] + ["MB copied", "onnxslim", "treefold"] * (not arguments.no_bytes)
+    headings += ["ms", "change", "noise"] * bool(arguments.rounds)
+    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for source in arguments.models:
-        with tempfile.TemporaryDirectory() as temporary:
-            folder, paths = Path(temporary), {"original": source}
-            for name, tool in TOOLS.items():
-                place = folder if name == "treefold" else arguments.peers or folder
-                paths[name] = place / f"{source.stem}.{name}.onnx"
-                if not paths[name].exists():
-                    tool(str(source), str(paths[name]))
-            counts = {name: count_bytes(path, folder) for name, path in paths.items()}
-            times, error = time_all(paths, arguments.runs, arguments.length)
-        slim, ours = counts["onnxslim"][0], counts["treefold"][0]
-        cells = [source.stem, *(f"{counts[name][0] / 1e6:.3g}" for name in names)]
-        cells.append(f"{1 - ours / slim:.0%}" if slim else "")
-        cells.append(f"{counts['treefold'][1] / counts['original'][1] - 1:+.0%}")
-        cells += [*(f"{times[name]:.1f}" for name in names), f"{error:.0e}"]
+        feeds, cells = feeds_of(source), [source.stem]
+        theirs, ours = (arguments.folder / f"{source.stem}.{n}.onnx" for n in ("onnxslim", "ours"))
+        if not ours.exists():
+            optimize(source, ours, inputs=feeds)
+        if not arguments.no_bytes:
+            if not theirs.exists():
+                slim(source, theirs)
+            cells += (f"{copied_bytes(p, feeds).total() / 1e6:.4g}" for p in (source, theirs, ours))
+        if arguments.rounds:
+            cells += latency_cells(source, ours, feeds, arguments.rounds, arguments.seconds)
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

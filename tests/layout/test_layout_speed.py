@@ -46,7 +46,7 @@ def test_a_quantized_concat_stays_between_its_quantizers(tmp_path):
     body = quantized(
         "a = Relu(x)", "b = Neg(a)", "c = Concat<axis=2>(a, b)", "y = Slice(c, zero, one, one)"
     )
-    text = f"(float[1,4,8] x) => (float[1,1,16] y) {{ {body} }}"
+    text = f"(float[1,4,8] x) => (float[1,1,16] y, float[1,4,8] b) {{ {body} }}"
     nodes = rewrite(tmp_path, parse(text, scale=np.float32(0.1), **NUMBERS)).model.graph.node
     writers = {node.output[0]: node.op_type for node in nodes}
     (joined,) = (node for node in nodes if node.op_type == "Concat")

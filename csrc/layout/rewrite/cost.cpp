@@ -16,7 +16,7 @@ constexpr int64_t kFewElements = 4096;
 
 bool goes_one_by_one(const Node& copy, const Shape& input) {
   if (copy.op == "Gather") {
-    const int64_t given = copy.attribute<int64_t>("axis", 0);
+    const auto given = copy.attribute<int64_t>("axis", 0);
     const int64_t axis = given < 0 ? given + std::ssize(input) : given;
     return 0 <= axis && axis < std::ssize(input) &&
            typical(product(std::span(input).subspan(axis + 1))) < kShortestBlock;

@@ -25,6 +25,25 @@ std::vector<bool> read_in_full(const Graph& graph) {
   return read;
 }
 
+std::set<Symbol> symbols_of(const Graph& graph, TensorId tensor) {
+  std::set<Symbol> symbols;
+  if (tensor == kAbsent) return symbols;
+  for (const Size& size : graph.tensors[tensor].shape.value_or(Shape{}))
+    symbols.insert(size.symbols().begin(), size.symbols().end());
+  return symbols;
+}
+
+// Those that a Shape asks for, or that any node but a Pad writes.
+std::set<Symbol> wanted_symbols(const Graph& graph) {
+  std::set<Symbol> wanted;
+  for (const Node& node : graph.nodes) {
+    if (node.op == "Pad") continue;
+    for (const TensorId tensor : node.op == "Shape" ? node.inputs : node.outputs)
+      wanted.merge(symbols_of(graph, tensor));
+  }
+  return wanted;
+}
+
 }  // namespace
 
 Draft::Draft(const Graph& graph, Options options)
@@ -52,7 +71,7 @@ Draft::Draft(const Graph& graph, Options options)
   for (const TensorId output : graph.outputs) expose(output);
   for (NodeId id = 0; id < originals_; ++id)
     if (may_have_effects(node(id))) count_use(id, 1);
-  expose_sources_of_symbols();
+  expose_sources_of_symbols(graph);
   for (NodeId id = 0; id < originals_; ++id) {
     if (!is_present(id) || is_view(id)) continue;
     if (is_fusable(*this, id)) fusable_.insert(node(id).origin);
@@ -62,30 +81,17 @@ Draft::Draft(const Graph& graph, Options options)
 
 // The first tensor with a symbol is where later nodes can read its value. Its writer may be
 // rewritten even so if it hands on its sizes, or is a Pad whose size nothing else has or asks for.
-void Draft::expose_sources_of_symbols() {
-  const auto note = [this](TensorId tensor, std::set<Symbol>& symbols) {
-    const size_t before = symbols.size();
-    if (tensor == kAbsent) return false;
-    for (const Size& size : graph_.tensors[tensor].shape.value_or(Shape{}))
-      symbols.insert(size.symbols().begin(), size.symbols().end());
-    return symbols.size() > before;
+void Draft::expose_sources_of_symbols(const Graph& original) {
+  std::set<Symbol> unseen = wanted_symbols(original);
+  const auto has_new_symbol = [&](TensorId tensor) {
+    size_t found = 0;
+    for (const Symbol symbol : symbols_of(graph_, tensor)) found += unseen.erase(symbol);
+    return found > 0;
   };
-  std::set<Symbol> wanted;
-  for (NodeId id = 0; id < originals_; ++id) {
-    if (node(id).op == "Pad") continue;
-    for (const TensorId tensor : node(id).op == "Shape" ? node(id).inputs : node(id).outputs)
-      note(tensor, wanted);
-  }
-  std::set<Symbol> seen;
-  for (const TensorId input : graph_.inputs) note(input, seen);
+  for (const TensorId input : graph_.inputs) has_new_symbol(input);
   for (NodeId id = 0; id < originals_; ++id) {
     for (const TensorId output : node(id).outputs) {
-      if (output == kAbsent || !is_needed(output)) continue;
-      const auto is_missed = [&](Symbol s) { return wanted.contains(s) && !seen.contains(s); };
-      std::set<Symbol> own;
-      note(output, own);
-      if (std::ranges::none_of(own, is_missed)) continue;
-      seen.merge(own);
+      if (output == kAbsent || !is_needed(output) || !has_new_symbol(output)) continue;
       if (!hands_on_sizes(node(id))) expose(output);
       entries_[id].maps.emplace();  // a new Expand would have to be told the size that this finds
     }

@@ -103,7 +103,7 @@ class Draft {
 
   NodeId enter(Node node);
   void expose(TensorId tensor);
-  void expose_sources_of_symbols();
+  void expose_sources_of_symbols(const Graph& original);
   void count_use(NodeId id, int32_t change);
   void set_writer(TensorId tensor, NodeId id);
   [[nodiscard]] Expression expression(TensorId result, const std::vector<TensorId>& leaves) const;

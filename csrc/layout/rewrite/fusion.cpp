@@ -18,12 +18,21 @@ bool is_dequantized(const Draft& draft, TensorId tensor) {
          draft.graph().tensors[source].shape == draft.graph().tensors[tensor].shape;
 }
 
-bool is_only_quantized(const Draft& draft, TensorId tensor, const std::optional<Shape>& shape) {
-  return !draft.is_exposed(tensor) && std::ranges::all_of(draft.readers(tensor), [&](NodeId id) {
-    const Node& reader = draft.node(id);
-    if (vanishes(draft, id)) return is_only_quantized(draft, reader.outputs[0], shape);
-    return reader.op == "QuantizeLinear" && draft.graph().tensors[tensor].shape == shape;
-  });
+bool is_only_quantized(const Draft& draft, TensorId output) {
+  const std::vector<Tensor>& tensors = draft.graph().tensors;
+  for (std::vector<TensorId> views = {output}; !views.empty();) {
+    const TensorId view = views.back();
+    views.pop_back();
+    if (draft.is_exposed(view)) return false;
+    for (const NodeId id : draft.readers(view)) {
+      if (vanishes(draft, id))
+        views.push_back(draft.node(id).outputs[0]);
+      else if (draft.node(id).op != "QuantizeLinear" ||
+               tensors[view].shape != tensors[output].shape)
+        return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace
@@ -35,9 +44,8 @@ bool is_fusable(const Draft& draft, NodeId id) {
     return input == kAbsent || draft.known(input) == Known::kStored ||
            draft.type(input) == ElementType::kInt64 || is_dequantized(draft, input);
   };
-  const TensorId output = node.outputs[0];
   return is_dequantized(draft, node.inputs[0]) && std::ranges::all_of(node.inputs, fits) &&
-         is_only_quantized(draft, output, draft.graph().tensors[output].shape);
+         is_only_quantized(draft, node.outputs[0]);
 }
 
 bool copies_integers(const Draft& draft, NodeId id) {

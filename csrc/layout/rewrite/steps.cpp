@@ -193,7 +193,7 @@ class Planner {
 
   [[nodiscard]] std::optional<Step> reorder(const IndexMap& map, const Shape& from,
                                             ElementType type) const {
-    const auto turn = allows("Transpose") ? transposition(map, from) : std::nullopt;
+    auto turn = allows("Transpose") ? transposition(map, from) : std::nullopt;
     if (turn && slowness(turn->node, turn->from) == 1) return turn;
     const bool is_image = type == ElementType::kFloat && from.size() == 4 && fits(from);
     const auto step = is_image ? blocks(map, from) : std::nullopt;

@@ -31,7 +31,7 @@ def sizes_to_try(shapes: Shapes, names: Sequence[str]) -> Iterator[dict[str, int
             for symbol in _sizes.parts(size)[1]:
                 for term in _terms(symbol):
                     leading[term] = leading.get(term, False) or axis == 0
-    last = {str(sizes[-1]) for name in names if (sizes := _claimed(shapes, name))}
+    last = {str(size) for name in names for size in _claimed(shapes, name)[-1:]}
     seen = []
     for batch, start, step in (
         (2, 3, 2),

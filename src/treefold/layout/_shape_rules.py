@@ -7,6 +7,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 
@@ -138,7 +139,7 @@ def _unknown(call: Call, axis: int) -> Size:
 def _window(call: Call) -> Partial:
     """Of a convolution or a pooling."""
     image, is_pool = call.shape(0)[2:], call.node.op_type.endswith("Pool")
-    kernel = call.attribute("kernel_shape") or call.shape(1)[2:]
+    kernel: list[Any] = call.attribute("kernel_shape") or call.shape(1)[2:]
     mode, count = call.attribute("auto_pad", b"NOTSET"), len(image)
     pads = call.attribute("pads") if mode == b"NOTSET" else None
     shape: list[Size | None] = [None, None]
