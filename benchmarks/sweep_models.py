@@ -4,7 +4,8 @@
 
 Each type runs in a process of its own, under a time and a memory limit. Log-probs and gradients
 are compared with those of the model's own logits, one unpadded row at a time, whether or not the
-model folds. The status is 1 if `score` gave a wrong number or failed on a model that runs.
+model folds. The status is 1 if `score` gave a wrong number, failed on a model that runs, or raised
+an alarm in its spot check.
 """
 
 import argparse
@@ -61,14 +62,17 @@ EXTRA = {
         "attention_types": [[["global", "local"], 2]],
         "attention_layers": ["global", "local"] * 2,
     },
-    "kimi_linear": {"num_experts_per_token": 2},
+    "kimi_linear": {"num_experts_per_token": 2, "linear_head_dim": 16, "linear_num_heads": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "xmod": {"default_language": "en_XX"},
-    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16},
-    "granitemoehybrid": {"mamba_d_head": 16},
+    "zamba2": {
+        **{"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16},
+        "hybrid_layer_ids": [3],
+    },
+    "granitemoehybrid": {"mamba_d_head": 16, "layer_types": ["mamba", "attention"] * 2},
     "mamba2": {"num_heads": 8},
     "zaya": {"num_experts_per_tok": 1},
 }
@@ -161,6 +165,8 @@ def check(model_type, dtype):
         float((actual[0] - expected[0]).abs().max()),
         float((actual[1] - expected[1]).norm() / expected[1].norm()),
     )
+    if "spot check" in cause:  # no stock model has a fault that only it can see
+        return WRONG, cause, gaps
     # In half precision the gaps are mostly rounding; that sweep shows whether the verdicts hold.
     if dtype == torch.float32 and not all(gap < 1e-4 for gap in gaps):
         return WRONG, cause or FOLDED, gaps

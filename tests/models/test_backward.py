@@ -22,7 +22,15 @@ from tiny_models import (
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from updates import Loss, accumulated, assert_same_update, distinct_tokens, embedded_tokens, group
+from updates import (
+    Loss,
+    accumulated,
+    assert_same_update,
+    distinct_tokens,
+    embedded_tokens,
+    group,
+    is_checking,
+)
 
 import treefold
 from treefold.attention import _cpu
@@ -100,7 +108,9 @@ def test_keep_attention_runs_the_kernel_once_a_layer_and_piece(reentrant, monkey
     model, (ids, mask) = training("qwen3", reentrant), pad(rollouts())
     loss, embedded = Loss(ids.shape), embedded_tokens(model)
     launches, forward = [], _cpu.forward
-    monkeypatch.setattr(_cpu, "forward", lambda call: launches.append(forward(call)))
+    monkeypatch.setattr(
+        _cpu, "forward", lambda call: (forward(call), is_checking() or launches.append(None))
+    )
     treefold.backward(model, loss, ids, mask, max_tokens=9, entropy=True, keep_attention=True)
     assert len(launches) == 2 * len(embedded) > 2
     ours = accumulated(model)
@@ -157,7 +167,9 @@ def test_nested_prefixes_do_not_deepen_the_call_stack():
     model, row = build("qwen3", num_hidden_layers=1), list(range(3, 83))
     embedded = embedded_tokens(model)
     depths = []
-    model.model.register_forward_pre_hook(lambda *_: depths.append(len(inspect.stack(0))))
+    model.model.register_forward_pre_hook(
+        lambda *_: None if is_checking() else depths.append(len(inspect.stack(0)))
+    )
     treefold.backward(model, total, [row, row], max_tokens=1)
     assert embedded == [1] * 80
     assert len(set(depths)) == 1
@@ -187,7 +199,9 @@ def test_prefix_gradients_are_summed_in_float32():
     """In bf16, a sum of like terms stops growing at about 256 of them."""
     tokens, slot = treefold.pack([[1, 2, 3, 4]]), ("attention", 0, 0)
     above = Ledger(Piece(tokens, torch.zeros(0), held=True), None)
-    below = Ledger(Piece(tokens, torch.zeros(0), 1, torch.arange(4)), above)
+    below = Ledger(
+        Piece(tokens, torch.zeros(0), 1, torch.arange(4), entries=(torch.zeros(0),)), above
+    )
     above.leaving[slot] = [torch.ones(4, 1, 8, dtype=torch.bfloat16)]
     for _ in range(1001):
         below.hand_back(slot, [torch.ones(4, 1, 8)])
@@ -231,7 +245,7 @@ def test_shares_of_the_balancing_loss_add_up_to_the_batchs(family, settings, max
     assert_same_gradients(ours, theirs)
 
 
-@pytest.mark.parametrize("family", ["bloom", "lfm2"])
+@pytest.mark.parametrize("family", ["bloom", "jamba"])
 def test_model_that_cannot_be_folded_runs_in_micro_batches(family):
     model, (ids, mask) = build(family), pad([*rollouts(), []], "left")
     with pytest.raises(ValueError, match="cannot be folded"):

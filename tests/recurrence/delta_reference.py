@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
-from convolution_reference import Runs
+from forests import Layout
 
-from treefold.recurrence import _delta_ops
+from treefold.recurrence import _delta_ops, _plans
 
 # Of the output and of each gradient: the error's norm over the norm of the exact result.
 BOUNDS = {torch.float32: 1e-5, torch.bfloat16: 8e-3, torch.float16: 1e-3}
@@ -18,7 +19,7 @@ def rounded(tensor):
     return tensor.half().bfloat16().float()
 
 
-class Batch(Runs):
+class Batch(Layout):
     def inputs(self, heads=(1, 2), sizes=(16, 24), normalize=False):
         """In float32, on the CPU. `heads` and `sizes` are those of the keys and of the values."""
         generator = torch.Generator().manual_seed(0)
@@ -86,10 +87,41 @@ class Batch(Runs):
             placed = self.placed(inputs, dtype)
             results = differentiate(partial(function or self.delta_rule, **options), placed)
             assert results["out"].dtype == dtype
-            for name, result in results.items():
-                if not (error := relative_error(result, expected[name])) <= bound:
-                    too_large[f"{name} in {dtype}"] = f"{error:.2e}"
+            errors = {name: relative_error(x, expected[name]) for name, x in results.items()}
+            over = {name: error for name, error in errors.items() if not error <= bound}
+            if over and results["out"].is_cuda and dtype != torch.float32:
+                # Tensor cores take rounded operands. Where the inputs magnify that, the rule is
+                # attention's: at most twice the error of the plain form in the same dtype.
+                narrow = {name: tensor.to(dtype) for name, tensor in inputs.items()}
+                for name, plain in differentiate(partial(self.plain, **options), narrow).items():
+                    if errors[name] <= 2 * relative_error(plain, expected[name]):
+                        over.pop(name, None)
+            too_large |= {f"{name} in {dtype}": f"{error:.2e}" for name, error in over.items()}
         assert not too_large, str(too_large)
+
+
+def in_pieces(batch, cuts, q, k, v, g, beta, correct):
+    """Each piece is some runs, with all runs before them as its context."""
+    begins = [0, *accumulate(length for _, length in batch.runs)]
+    pieces = list(pairwise([0, *cuts, len(batch.runs)]))
+    tables = [Batch(batch.runs[:last], "cpu").table(begins[first]) for first, last in pieces]
+    wanted = {token for table in tables for token in _plans.entries(table)}
+    wanted |= set(range(5, batch.tokens, 90))  # these cut runs, and nothing reads their states
+    states, outs = {}, []
+    for (first, last), table in zip(pieces, tables, strict=True):
+        begin, end = begins[first], begins[last]
+        entering = [states[token] for token in _plans.entries(table)]
+        exits = sorted(token for token in wanted if begin <= token < end)
+        out, leaving, _ = _delta_ops.run(
+            *(x[begin:end] for x in (q, k, v, g, beta)),
+            torch.stack(entering) if entering else None,
+            table,
+            torch.tensor(exits, dtype=torch.int32) - begin,
+            *(None, False, correct),
+        )
+        states |= zip(exits, leaving, strict=True)
+        outs.append(out)
+    return torch.cat(outs)
 
 
 def relative_error(result, exact):

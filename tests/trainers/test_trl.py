@@ -3,6 +3,7 @@
 import runpy
 import types
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -11,6 +12,7 @@ import trl
 from trl_runs import (
     LONG_PROMPTS,
     OFF_POLICY,
+    PROBE_TOKENS,
     assert_folds_alike,
     assert_same,
     both,
@@ -18,10 +20,12 @@ from trl_runs import (
     fresh_accelerate,
     prompts,
     save_model,
+    save_qwen3_5,
     train,
     weights,
 )
 
+from treefold import _core
 from treefold.trl import GRPOTrainer
 
 
@@ -36,6 +40,7 @@ def model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"))
 
 
+@pytest.mark.usefixtures("without_spot_check")
 def test_long_prompts_reach_the_same_weights_with_each_token_computed_once(tmp_path):
     model = save_model(tmp_path / "model", num_hidden_layers=2)
     options = {"optim": "adamw_torch", "learning_rate": 1e-3, "max_grad_norm": 1.0}
@@ -48,6 +53,20 @@ def test_long_prompts_reach_the_same_weights_with_each_token_computed_once(tmp_p
     assert folded.distinct_tokens() >= 0.9 * (folded.trained + folded.scored)  # with the probe
     savings = [sum(map(len, rows)) / distinct_tokens(rows) for rows in folded.batches]
     assert folded.logged("treefold/saving") == pytest.approx(savings)
+
+
+@pytest.mark.parametrize("vision", [False, True])
+def test_qwen3_5_reaches_the_same_weights_with_each_token_computed_once(tmp_path, vision):
+    model = save_qwen3_5(tmp_path / "model", vision)
+    _, folded = assert_folds_alike(model, tmp_path, beta=0.1, learning_rate=0.03)
+    assert folded.trained == folded.distinct_tokens()
+
+
+@pytest.mark.parametrize("top_entropy_quantile", [1.0, 0.5], ids=["one pass", "two passes"])
+def test_a_step_is_planned_once(model, tmp_path, top_entropy_quantile):
+    with mock.patch.object(_core, "cut_into_pieces", wraps=_core.cut_into_pieces) as cut:
+        run = train(GRPOTrainer, model, tmp_path, top_entropy_quantile=top_entropy_quantile)
+    assert cut.call_count == run.trainer.state.global_step == 2
 
 
 def test_with_completions_that_the_model_samples(model, tmp_path):
@@ -72,9 +91,10 @@ def test_every_loss_type(model, tmp_path, options):
     assert_folds_alike(model, tmp_path, **OFF_POLICY, **options)
 
 
+@pytest.mark.usefixtures("without_spot_check")
 def test_the_old_policy_and_reference_passes_are_folded(model, tmp_path):
     _, folded = assert_folds_alike(model, tmp_path, data=prompts(4, 400), **OFF_POLICY)
-    probes = 2 * (8 * 7 + 23)
+    probes = 2 * PROBE_TOKENS
     assert folded.scored == 2 * folded.distinct_tokens() + probes
 
 
@@ -151,6 +171,7 @@ def test_lora_with_its_base_as_the_reference(model, tmp_path, reentrant):
     )
 
 
+@pytest.mark.usefixtures("without_spot_check")
 def test_evaluation(model, tmp_path):
     options = {"eval_strategy": "steps", "eval_steps": 1, "beta": 0.1}
     arguments = {"eval_dataset": prompts(3, 40)}  # its last batch is short

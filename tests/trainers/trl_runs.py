@@ -14,6 +14,7 @@ import torch
 import transformers
 import trl
 from accelerate.state import AcceleratorState, GradientState
+from two_ranks import rank_device
 
 import treefold.trl
 
@@ -22,6 +23,7 @@ os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 
 WORDS = 64
 PAD, END = 0, 1
+PROBE_TOKENS = 8 * 7 + 23  # that a model embeds once, before it is first folded
 SMALL = {"num_generations": 4, "gradient_accumulation_steps": 4, "max_steps": 2}
 LONG_PROMPTS = {"num_generations": 16, "gradient_accumulation_steps": 8, "max_steps": 3}
 # So that ratios leave 1 and are clipped, and that the reference pass runs.
@@ -38,14 +40,37 @@ def tokenizer(**extra):
 
 
 def save_model(folder, family="qwen3", **settings):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(_config(family, **settings)).save_pretrained(
+        folder
+    )
+    return str(folder)
+
+
+def save_qwen3_5(folder, vision):
+    """With `vision`, in the class of its real checkpoints."""
+    settings = {
+        **{"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+        **{"linear_key_head_dim": 8, "linear_value_head_dim": 8, "head_dim": 16},
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    }
+    if not vision:
+        return save_model(folder, "qwen3_5_text", **settings)
+    config = transformers.Qwen3_5Config(
+        text_config=_config("qwen3_5_text", **settings),
+        vision_config={"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2},
+    )
+    torch.manual_seed(0)
+    transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained(folder)
+    return str(folder)
+
+
+def _config(family, **settings):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 8}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     words = {"vocab_size": WORDS, "pad_token_id": PAD, "eos_token_id": END, "bos_token_id": None}
     settings = sizes | heads | words | {"initializer_range": 0.2} | settings
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **settings)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return str(folder)
+    return transformers.AutoConfig.for_model(family, **settings)
 
 
 def prompts(count, length):
@@ -102,15 +127,16 @@ def distinct_tokens(rows):
 def weights(model):
     named = model.named_parameters()
     return {
-        name: (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().clone()
+        name: (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().to("cpu", copy=True)
         for name, p in named
     }
 
 
-def train(kind, model, folder, *, data=None, setup=None, resume=None, arguments=(), **options):
+def create(kind, model, folder, *, data=None, arguments=(), **options):
     """`arguments` are the trainer's, and `options` its config's."""
     defaults = {
-        **{"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True},
+        "use_cpu": rank_device() == "cpu",
+        **{"bf16": False, "report_to": "none", "disable_tqdm": True},
         **{"save_strategy": "no", "logging_steps": 1, "max_completion_length": 12},
         **{"per_device_train_batch_size": 2, "per_device_eval_batch_size": 8},
         "pad_to_multiple_of": None,
@@ -119,15 +145,19 @@ def train(kind, model, folder, *, data=None, setup=None, resume=None, arguments=
     }
     arguments = {"rollout_func": rollouts, "processing_class": tokenizer()} | dict(arguments)
     torch.manual_seed(0)  # older versions draw an adapter's weights before they seed
+    return kind(
+        model,
+        reward,
+        trl.GRPOConfig(str(folder), **(defaults | SMALL | options)),
+        train_dataset=prompts(12, 40) if data is None else data,
+        **arguments,
+    )
+
+
+def train(kind, model, folder, *, setup=None, resume=None, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        trainer = kind(
-            model,
-            reward,
-            trl.GRPOConfig(str(folder), **(defaults | SMALL | options)),
-            train_dataset=prompts(12, 40) if data is None else data,
-            **arguments,
-        )
+        trainer = create(kind, model, folder, **options)
         trainer.remove_callback(transformers.PrinterCallback)
         run = Run(trainer, weights(trainer.model))
         _watch(run)

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from verl_jobs import ON, PROMPTS, RESPONSES, rollouts, settings, tokens
+from verl_inputs import ON, PROMPTS, RESPONSES, rollouts, settings, tokens
 
 GRPO = settings("actor.use_kl_loss=true", "actor.kl_loss_coef=0.1", "actor.entropy_coeff=0.05")
 DAPO = settings(
@@ -86,6 +86,24 @@ def test_grpo_reaches_stock_s_weights_with_the_whole_saving(cluster, variant):
     assert_same(folded, trained(cluster, *GRPO))
     assert_saves(folded[0])
     assert folded[0][0].embedded.keys() == {"old", "ref", "update"}
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [(), pytest.param(FSDP1, marks=thorough), pytest.param(ULYSSES, marks=thorough)],
+    ids=["fsdp2", "fsdp1", "ulysses"],
+)
+def test_qwen3_5_on_text(cluster, variant):
+    """veRL replaces its forward, runs its vision tower on a blank, and gives positions 4 axes."""
+    job = settings(f"model.path={cluster.folder / 'qwen3_5'}")
+    batches = [
+        [row | {"position_ids": row["position_ids"].repeat(4, 1)} for row in rows]
+        for rows in BATCHES[:2]
+    ]
+    folded = train(cluster, *job, *variant, ON, batches=batches)
+    assert cluster.warnings() == [[], []]
+    assert_saves(folded[0], batches)
+    assert_same(folded, train(cluster, *job, batches=batches))
 
 
 @both_strategies

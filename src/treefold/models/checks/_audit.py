@@ -10,13 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode
 from torch.utils._pytree import tree_leaves
 
 from treefold.forest import Forest
 from treefold.models._model import Model
 from treefold.models._obstacle import Obstacle
+from treefold.models._undo import Change
 from treefold.models.mixers import Fold, Inputs, Mixer, Options
+
+_UNKNOWN = "outside attention, in a way that treefold does not know"
 
 # These move or make rows without looking at the value of an index.
 _MOVES = {
@@ -36,6 +39,7 @@ class Audit(Fold):
         self.poisoned = poisoned  # [T], bool
         self.obstacles: list[Obstacle] = []
         self.was_reached = False  # by an adapter
+        self.recurs = False
         self.dtype = torch.float32  # in which the last mixer ran
         self.ran: set[str] = set()
         self.first_leak = "it"
@@ -47,7 +51,7 @@ class Audit(Fold):
 
     def check_no_leak(self, x: Tensor) -> None:
         if self._leaks(x):
-            self.obstacles.append(Obstacle(f"{self.first_leak} mixes tokens outside attention"))
+            self.obstacles.append(Obstacle(f"{self.first_leak} mixes tokens {_UNKNOWN}"))
 
     def watch(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         """A forward hook for every module."""
@@ -62,6 +66,7 @@ class Audit(Fold):
 
     def mix(self, mixer: Mixer, layer: nn.Module, inputs: Inputs, options: Options) -> Tensor:
         self.was_reached = True
+        self.recurs |= mixer.recurrent
         tensors, parameters = inputs[: mixer.token_inputs], inputs[mixer.token_inputs :]
         for x in tensors:
             self.check_no_leak(x[None])
@@ -91,6 +96,9 @@ class IndexWatch(TorchFunctionMode):
         super().__init__()
         self.audit = audit
         self.indices: dict[int, Tensor] = {}  # by id; the values keep the ids taken
+
+    def watching(self) -> Change:
+        return Change(self.__enter__, lambda: _get_current_function_mode() is self and _pop_mode())
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
