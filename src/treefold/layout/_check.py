@@ -4,13 +4,14 @@ The rewritten model is fed the random numbers that the original drew. Nodes that
 out of both: what they read is compared, and what they write is fed like an input.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
+from onnx import ModelProto, NodeProto, TypeProto, helper
 
 from treefold._errors import UserError, summary
 from treefold.layout import _feeds, _protos
@@ -43,21 +44,34 @@ class Drifts(Differs):
 
 
 @dataclass(frozen=True)
+class Probe:
+    """An inner tensor to compare."""
+
+    name: str
+    data_type: int
+    what: str  # for a message
+    origin: int  # the node of the original that writes it
+    subgraph: str = ""  # the one that it is led out of
+
+
+@dataclass(frozen=True)
 class Check:
     runs: int = 0
     tensors: int = 0
     largest_difference: float = 0.0  # relative to the largest magnitude in its tensor
     skipped_nodes: int = 0
+    unseen_subgraphs: int = 0  # that were rewritten
 
 
 class Reference:
-    """The original's values, of the outputs and of the tensors that are `watched`."""
+    """The original's values, of the outputs and of the `probes`."""
 
     def __init__(
-        self, model: Model, shapes: Shapes, watched: set[str], inputs: Sequence[Arrays]
+        self, model: Model, shapes: Shapes, probes: Sequence[Probe], inputs: Sequence[Arrays]
     ) -> None:
         self._model, self._shapes, self._inputs = model, shapes, inputs
-        self._watched: dict[Place, str] = {n: n for n in watched if _is_plain(shapes.types.get(n))}
+        self._probes = probes
+        self._watched: dict[Place, str] = {probe.name: probe.name for probe in probes}
         self._trials: list[tuple[Values, Values]] = []
         nodes = model.proto.graph.node
         self._random = {k for k, node in enumerate(nodes) if _draws(node)}
@@ -75,6 +89,7 @@ class Reference:
             if not isinstance(place, str) and place not in fed:
                 data_type = helper.np_dtype_to_tensor_dtype(np.asarray(value).dtype)
                 fed[place] = helper.make_tensor_type_proto(data_type, None)
+        subgraphs: dict[Place, str] = {p.name: p.subgraph for p in self._probes if p.subgraph}
         largest, compared = 0.0, set()
         try:
             session = Session(model, self._watched, self._cut | self._random, fed, origins)
@@ -84,17 +99,22 @@ class Reference:
                     if place in expected and place in actual:
                         found = _difference(actual[place], expected[place], what, exact)
                         largest = max(largest, found)
-                        compared.add(place)
+                        if place not in subgraphs or expected[place].size:
+                            compared.add(place)
         except Failure as error:
             raise Differs(f"it does not run: {error}") from error
-        return Check(len(self._trials), len(compared), largest, len(self._cut))
+        unseen = set(subgraphs.values()) - {subgraphs.get(place) for place in compared}
+        return Check(len(self._trials), len(compared), largest, len(self._cut), len(unseen))
 
     def _in_order(self) -> Iterator[tuple[Place, str]]:
-        graph = self._model.proto.graph
+        graph, probes = self._model.proto.graph, defaultdict(list)
+        for probe in self._probes:
+            probes[probe.origin].append((probe.name, f"{probe.what},"))
         for origin, node in enumerate(graph.node):
             if origin in self._cut or origin in self._random:
                 for place, name in places("reads", origin, node).items():
                     yield place, f"'{name}', which {_protos.describe(node)} reads,"
+            yield from probes[origin]
             for name in node.output:
                 yield name, f"'{name}', which {_protos.describe(node)} writes,"
         for value in graph.output:
@@ -166,14 +186,6 @@ class Reference:
             )
 
 
-def around_changes(before: GraphProto, after: GraphProto) -> set[str]:
-    """The tensors that both graphs compute, and that a node which only one has reads or writes."""
-    old, new = ({node.SerializeToString(): node for node in g.node} for g in (before, after))
-    changed = [(old.get(key) or new[key]) for key in old.keys() ^ new.keys()]
-    around = {name for node in changed for name in (*_protos.reads(node), *node.output) if name}
-    return around.intersection(*({t for n in g.node for t in n.output} for g in (before, after)))
-
-
 def refuse_damage(model: Model, shapes: Shapes) -> None:
     """ONNX's inference is stricter than runtimes are, so ONNX Runtime has the last word."""
     if not shapes.doubts:
@@ -204,11 +216,6 @@ def keep_valid(original: ModelProto, rewritten: ModelProto) -> None:
 def is_blind_to(model: ModelProto, node: NodeProto) -> bool:
     """Whether the node may be cut out, so that a change inside it would go unchecked."""
     return _draws(node) or _is_unknown(model, node)
-
-
-def _is_plain(found: TypeProto | None) -> bool:
-    """Whether ONNX Runtime can hand such a tensor to NumPy."""
-    return found is not None and 0 < found.tensor_type.elem_type <= TensorProto.UINT64
 
 
 def _nested(node: NodeProto) -> list[NodeProto]:

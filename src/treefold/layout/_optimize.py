@@ -20,6 +20,7 @@ from treefold.layout import (
     _inputs,
     _interface,
     _keep,
+    _probes,
     _protos,
     _report,
     _save,
@@ -142,7 +143,7 @@ def run(
         if options.exact:
             raise
         options.exact = True
-        with contextlib.suppress(_check.Drifts):  # the first difference is the more telling
+        with contextlib.suppress(UserError):  # the first difference is the more telling
             return job.attempt(
                 [f"Only rewrites that keep every bit were made. With the others, {error.how}."]
             )
@@ -179,22 +180,11 @@ class _Job:
             if self.shapes.is_disputed:
                 _check.keep_valid(original.proto, model.proto)
         notes += _notes(scope, self.typical)
-        with self.doing("Running the original"):
-            reference = self._reference(
-                model, any(each.is_changed() for each in scope.all()), notes
-            )
         with (
             self.doing("Checking and writing"),
             _save.saving(model, self.output, bool(original.files())) as saved,
         ):
-            found = Check()
-            if reference:
-                found = reference.compare(saved, scope.origins, options.exact)
-        if found.skipped_nodes:
-            notes.append(
-                f"The check left out {found.skipped_nodes} nodes that ONNX Runtime cannot run, "
-                "and compared what they read."
-            )
+            found = self._compare(saved, scope, notes)
         nodes = _protos.all_nodes(graph)
         return Report(
             before,
@@ -210,17 +200,29 @@ class _Job:
             self.sizes,
         )
 
-    def _reference(self, model: Model, is_changed: bool, notes: list[str]) -> Reference | None:
+    def _compare(self, saved: Model, scope: Scope, notes: list[str]) -> Check:
         if self.runs is None:
-            return None
-        watched = _check.around_changes(self.original.proto.graph, model.proto.graph)
+            return Check()
+        original, rewritten, probes = _probes.add(self.original, saved, scope, self.shapes)
         try:
-            return Reference(self.original, self.shapes, watched, self.runs)
+            reference = Reference(original, self.shapes, probes, self.runs)
         except CannotCheck as error:
-            if is_changed or self.runs:
+            if self.runs or any(each.is_changed() for each in scope.all()):
                 raise
             notes.append(f"Nothing was rewritten, and nothing checked: {error.cause}.")
-            return None
+            return Check()
+        found = reference.compare(rewritten, scope.origins, self.options.exact)
+        if found.skipped_nodes:
+            notes.append(
+                f"The check left out {found.skipped_nodes} nodes that ONNX Runtime cannot run, "
+                "and compared what they read."
+            )
+        if found.unseen_subgraphs:
+            notes.append(
+                f"Rewritten subgraphs that the check did not see run: {found.unseen_subgraphs}. "
+                "Give --inputs for each branch that matters."
+            )
+        return found
 
 
 def _names(given: Collection[str]) -> list[str]:

@@ -110,12 +110,12 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 
 class Names:
-    """Gives names that no tensor or node of a graph has, nor of its subgraphs."""
+    """Gives names that no tensor or node of these graphs has, nor of their subgraphs."""
 
-    def __init__(self, graph: GraphProto) -> None:
+    def __init__(self, *graphs: GraphProto) -> None:
         self._taken: set[str] = set()
         self._counts: dict[str, int] = {}
-        for scope in all_graphs(graph):
+        for scope in (inner for graph in graphs for inner in all_graphs(graph)):
             self._taken |= given(scope)
             self._taken.update(name for node in scope.node for name in (node.name, *node.output))
             self._taken.update(value.name for value in scope.value_info)

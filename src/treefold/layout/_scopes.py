@@ -55,8 +55,8 @@ class Rewriter:
                 self.rewrite(graph, scope, stays or is_closed or bool(scope.doubts))
                 for graph, scope in zip(_protos.subgraphs(node), scopes, strict=False)
             ]
-        for index in kept:
-            shapes.constants.pop(target.node[index].output[0], None)
+        for name in (name for index in kept for name in target.node[index].output):
+            shapes.constants.pop(name, None)
         graph = to_graph(self._model, shapes, target)
         if stays:
             names = [_protos.label(target.node[node.origin]) for node in graph.nodes]

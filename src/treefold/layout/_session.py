@@ -73,8 +73,11 @@ class Session:
 
 
 def places(side: str, origin: int, node: NodeProto) -> dict[Place, str]:
-    names = _protos.reads(node) if side == "reads" else node.output
-    return {(side, origin, slot): name for slot, name in enumerate(names) if name}
+    names = node.input if side == "reads" else node.output
+    found: dict[Place, str] = {(side, origin, k): name for k, name in enumerate(names) if name}
+    if side == "reads":  # a rewritten subgraph may capture fewer tensors, but renames none
+        found.update((name, name) for name in _protos.captures(node))
+    return found
 
 
 def _options(model: Model) -> onnxruntime.SessionOptions:
