@@ -94,6 +94,7 @@ class RewriteOptions:
     avoid: set[str]
     keep: set[int]
     exact: bool
+    symbols: list[int]
     operation_limit: int
 
 class Rewritten:

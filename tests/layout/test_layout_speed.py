@@ -34,6 +34,20 @@ def test_but_no_transpose_that_goes_element_by_element(tmp_path):
     assert "Transpose" not in rewrite(tmp_path, model).ops
 
 
+@pytest.mark.parametrize(("rows", "ops"), [(64, ["Gemm"]), (49, ["MatMul", "Transpose"])])
+def test_factors_are_swapped_only_if_the_rows_fill_whole_vectors(tmp_path, rows, ops):
+    text = f"(float[{rows},8] x) => (float[96,{rows}] y) {{ m = MatMul(x, w)  y = Transpose(m) }}"
+    assert rewrite(tmp_path, parse(text, w=(8, 96))).ops == ops
+
+
+@pytest.mark.parametrize(("typical", "copies"), [({}, 0), ({"s": 128}, 0), ({"s": 12}, 1)])
+def test_short_sequences_get_no_weights_for_each_head(tmp_path, typical, copies):
+    text = """(float[n,s,96] x) => (float[n,3,s,32] y) {
+        m = MatMul(x, w)  r = Reshape(m, heads)  y = Transpose<perm=[0,2,1,3]>(r) }"""
+    model = parse(text, w=(96, 96), heads=[0, 0, 3, 32])
+    assert rewrite(tmp_path, model, typical=typical).report.after.copies == copies
+
+
 def quantized(*steps):
     """Each step is `NAME = OP`, and reads only dequantised tensors."""
     group = (
@@ -52,6 +66,12 @@ def test_a_quantized_concat_stays_between_its_quantizers(tmp_path):
     (joined,) = (node for node in nodes if node.op_type == "Concat")
     assert {writers[name] for name in joined.input} == {"DequantizeLinear"}
     assert {node.op_type for node in nodes if joined.output[0] in node.input} == {"QuantizeLinear"}
+
+
+def test_a_quantized_transpose_that_cannot_go_stays_in_its_place(tmp_path):
+    body = quantized("a = Relu(x)", "t = Transpose(a)", "y = Softmax<axis=0>(t)")
+    model = parse(f"(float[4,8] x) => (float[8,4] y) {{ {body} }}", scale=np.float32(0.1))
+    assert rewrite(tmp_path, model).model.graph.node == model.graph.node
 
 
 def test_quantized_transposes_still_cancel(tmp_path):

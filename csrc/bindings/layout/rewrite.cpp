@@ -24,6 +24,7 @@ void bind_rewrite(nb::module_& module) {
       .def_rw("avoid", &Options::avoid)
       .def_rw("keep", &Options::keep)
       .def_rw("exact", &Options::exact)
+      .def_rw("symbols", &Options::symbols)
       .def_rw("operation_limit", &Options::operation_limit);
   nb::class_<Result>(module, "Rewritten")
       .def_ro("graph", &Result::graph)

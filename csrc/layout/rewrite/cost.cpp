@@ -13,6 +13,7 @@ namespace {
 constexpr double kOneByOne = 4;
 constexpr double kShortestBlock = 16;  // elements
 constexpr int64_t kFewElements = 4096;
+constexpr double kProductsPerPacking = 128;  // multiply-adds that hide the packing of an element
 
 bool goes_one_by_one(const Node& copy, const Shape& input) {
   if (copy.op == "Gather") {
@@ -49,6 +50,18 @@ Size multiply_adds(const Graph& graph, const Node& node) {
   Size iterations;
   for (const Loop& loop : nest->loops) iterations = iterations * loop.size;
   return iterations;
+}
+
+bool affords_packing(const Graph& graph, const std::vector<int64_t>& symbols) {
+  double spare = 0;
+  for (const Node& node : graph.nodes) {
+    const Size products = multiply_adds(graph, node);
+    spare += static_cast<double>(value_of(products, symbols));
+    if (node.op == "MatMul" && products != 0 && graph.tensors[node.inputs[1]].data)
+      spare -= kProductsPerPacking *
+               typical(product(graph.tensors[node.inputs[1]].shape.value_or(Shape{})));
+  }
+  return spare >= 0;
 }
 
 Known known_after(const Node& node, const std::vector<Known>& known) {
@@ -142,6 +155,13 @@ bool Cost::is_gain() const {
 bool is_breach(const Graph& graph, const Node& node, const Options& options) {
   return kind_of(node) != Kind::kView &&
          (options.avoid.contains(node.op) || exceeds_rank(graph, node, options.max_rank));
+}
+
+int64_t value_of(const Size& size, const std::vector<int64_t>& symbols) {
+  Size value = size.factor();
+  for (const Symbol symbol : size.symbols())
+    if (symbol < std::ssize(symbols)) value = value * symbols[symbol];
+  return value.factor();
 }
 
 double typical(const Size& size) {

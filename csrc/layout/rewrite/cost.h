@@ -21,6 +21,9 @@ Known known_after(const Node& node, const std::vector<Known>& known);
 
 Size multiply_adds(const Graph& graph, const Node& node);
 
+// Whether the graph computes so much that packing its MatMuls' weights on each run would not show.
+bool affords_packing(const Graph& graph, const std::vector<int64_t>& symbols);
+
 // How many plain copies of as many bytes take as long as this copy, whose input has this shape.
 // Runtimes move whole blocks quickly, and transpose matrices in tiles; the rest goes one by one.
 double slowness(const Node& copy, const Shape& input);
@@ -55,6 +58,9 @@ struct Cost {
 
 // A view is no breach: those of too high a rank go once their neighbours have.
 bool is_breach(const Graph& graph, const Node& node, const Options& options);
+
+// At these values of the symbols. Those past the end are 1.
+int64_t value_of(const Size& size, const std::vector<int64_t>& symbols);
 
 // A size as one number by which to choose between rewrites.
 double typical(const Size& size);

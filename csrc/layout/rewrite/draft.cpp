@@ -51,6 +51,7 @@ Draft::Draft(const Graph& graph, Options options)
       options_(std::move(options)),
       links_(graph.tensors.size()),
       originals_(static_cast<NodeId>(graph.nodes.size())),
+      affords_packing_(rewrite::affords_packing(graph, options_.symbols)),
       prover_(options_.operation_limit) {
   graph_.nodes.clear();
   for (const Tensor& tensor : graph.tensors)
@@ -224,7 +225,7 @@ std::set<TensorId> Draft::touched() const {
 }
 
 // Runtimes copy quantised tensors as integers, and move their Transposes on. So such a copy may
-// go, or be a Transpose elsewhere, but another copy in its place is slower.
+// go, or join others in fewer Transposes. Any other change is slower, or breaks up a fusion.
 bool Draft::unfuses_copies() const {
   if (std::ranges::all_of(fusable_copies_, [this](NodeId id) { return is_present(id); }))
     return false;
@@ -233,7 +234,7 @@ bool Draft::unfuses_copies() const {
     if (!is_present(id) || kind_of(added) != Kind::kCopy) continue;
     if (added.op == "Concat" || added.op == "Pad") continue;  // the model's own, in another layout
     if (known(added.outputs[0]) != Known::kAtRunTime) continue;
-    if (added.op != "Transpose") return true;
+    if (added.op != "Transpose" || change_.copies >= 0) return true;
   }
   return false;
 }

@@ -17,7 +17,16 @@ constexpr int32_t kLeft = 0;
 constexpr int32_t kRight = 1;
 constexpr int32_t kBias = 2;
 
-constexpr double kNarrowestHead = 8;  // columns; fewer do not fill a vector
+constexpr double kNarrowestHead = 8;   // columns; fewer do not fill a vector
+constexpr double kSmallMatrix = 4096;  // elements
+constexpr int64_t kLanes = 16;
+constexpr double kMostIdleLanes = 1.0 / 32;
+
+// Runtimes compute a product's columns in whole vectors. This share of that work is for nothing.
+double idle_lanes(const Size& columns) {
+  const int64_t idle = columns.fixed() ? (kLanes - columns.factor() % kLanes) % kLanes : 0;
+  return static_cast<double>(idle) / typical(columns);
+}
 
 // The two parts of an operand's matrices, where it is not transposed.
 std::array<Part, 2> parts_of(int32_t slot) {
@@ -45,6 +54,8 @@ class ProductBuilder {
     transposed_[kBias] = swapped;
 
     Variant variant{node_, {}, layout(kOutput), {}, {}, swapped};
+    variant.is_slow = swapped && typical(width(kRows) * width(kColumns)) > kSmallMatrix &&
+                      idle_lanes(width(kRows)) > idle_lanes(width(kColumns)) + kMostIdleLanes;
     for (int32_t input = 0; input < std::ssize(node_.inputs); ++input)
       variant.inputs.push_back(frame_.operands().contains(input) ? std::optional(layout(input))
                                                                  : std::nullopt);
@@ -90,14 +101,22 @@ class ProductBuilder {
   // factors are the better way to be rid of a Transpose, but they cannot serve a symbolic batch.
   [[nodiscard]] bool splits_heads() const {
     const Pieces& batch = parts_[kBatch];
-    const auto width = [&](Part part) {
-      return product(frame_.layout(kOutput, parts_[part]).shape);
-    };
     return node_.op == "MatMul" && draft_.known(node_.inputs[kRight]) == Known::kStored &&
            batch.size() == 2 && part_of(batch[0].loop) == kRows &&
            !size_of(batch[0].digits).fixed() && part_of(batch[1].loop) == kColumns &&
            !transposed_.at(kOutput) && width(kRows) != 1 &&
-           typical(width(kColumns)) >= kNarrowestHead;
+           typical(width(kColumns)) >= kNarrowestHead && repays_packing();
+  }
+
+  // Runtimes pack a weight ahead of time only if it is one matrix. One row needs no packing.
+  [[nodiscard]] bool repays_packing() const {
+    return draft_.affords_packing() || value_of(width(kRows), draft_.options().symbols) == 1 ||
+           typical(product(draft_.shape(node_.inputs[kRight]))) <= kSmallMatrix;
+  }
+
+  // Of the rows or the columns.
+  [[nodiscard]] Size width(Part part) const {
+    return product(frame_.layout(kOutput, parts_[part]).shape);
   }
 
   // The loops that the given operand lacks stay as they are.

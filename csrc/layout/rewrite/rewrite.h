@@ -5,6 +5,7 @@
 #include <limits>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "layout/graph.h"
 
@@ -15,6 +16,7 @@ struct Options {
   std::set<std::string> avoid;
   std::set<int32_t> keep;  // the origins of nodes that stay, with all that they read and write
   bool exact = false;      // only rewrites that keep every bit
+  std::vector<int64_t> symbols;          // their usual values, or 1: only speed depends on these
   uint64_t operation_limit = 2'000'000;  // of isl, for one proof
 };
 

@@ -10,12 +10,6 @@
 namespace treefold::layout::rewrite {
 namespace {
 
-int64_t value_of(const Size& size, const std::vector<int64_t>& symbols) {
-  Size value = size.factor();
-  for (const Symbol symbol : size.symbols()) value = value * symbols.at(symbol);
-  return value.factor();
-}
-
 int64_t bytes_of(const Graph& graph, const Node& node, const std::vector<int64_t>& symbols) {
   int64_t bytes = 0;
   for (const TensorId output : node.outputs) {

@@ -67,7 +67,8 @@ def optimize(
             inputs, or an .npz file of such; or a list of these.
         exact: Makes only the rewrites that keep every bit of the outputs.
         keep: Nodes to leave alone, by their names or their outputs'. `*` stands for any text.
-        typical: The sizes at which the report counts, written as `shapes` is. They stay symbolic.
+        typical: The sizes at which the report counts and speed is weighed, written as `shapes` is.
+            They stay symbolic.
 
     Raises:
         LayoutError: Then nothing was written.
@@ -168,7 +169,9 @@ class _Job:
             model = Model(copy.deepcopy(original.proto), original.folder)
             graph = model.proto.graph
             try:
-                scope = Rewriter(model, options, self.keep).rewrite(graph, self.shapes)
+                scope = Rewriter(model, options, self.keep).rewrite(
+                    graph, self.shapes, self.typical
+                )
                 before, after = (
                     _report.totals(scope, self.typical, len(_protos.all_nodes(each)), each is graph)
                     for each in (original.proto.graph, graph)

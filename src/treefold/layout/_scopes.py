@@ -11,6 +11,7 @@ from treefold.layout._graph import to_graph
 from treefold.layout._model import Model
 from treefold.layout._rebuild import Rebuilder
 from treefold.layout._shapes import Shapes
+from treefold.layout._typical import Typical
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ class Rewriter:
         self._model, self._options, self._keep = model, options, keep
         self._names = _protos.Names(model.proto.graph)
 
-    def rewrite(self, target: GraphProto, shapes: Shapes, stays: bool = False) -> Scope:
+    def rewrite(
+        self, target: GraphProto, shapes: Shapes, typical: Typical, stays: bool = False
+    ) -> Scope:
         """Changes `target`, a copy of the graph of `shapes`. One that `stays` is only counted."""
         proto, kept = self._model.proto, _keep.kept_nodes(target, self._keep)
         inner = {}
@@ -52,8 +55,10 @@ class Rewriter:
             # Before version 4, a subgraph cannot hold constants of its own.
             is_closed = index in kept or proto.ir_version < 4 or _check.is_blind_to(proto, node)
             inner[index] = [
-                self.rewrite(graph, scope, stays or is_closed or bool(scope.doubts))
-                for graph, scope in zip(_protos.subgraphs(node), scopes, strict=False)
+                self.rewrite(graph, scope, sizes, stays or is_closed or bool(scope.doubts))
+                for graph, scope, sizes in zip(
+                    _protos.subgraphs(node), scopes, typical.inner.get(index, []), strict=False
+                )
             ]
         for name in (name for index in kept for name in target.node[index].output):
             shapes.constants.pop(name, None)
@@ -61,7 +66,7 @@ class Rewriter:
         if stays:
             names = [_protos.label(target.node[node.origin]) for node in graph.nodes]
             return Scope(graph, graph, names, [], 0, set(), inner)
-        self._options.keep = kept
+        self._options.keep, self._options.symbols = kept, typical.values
         result = _layout.rewrite(graph, self._options)
         rebuilder = Rebuilder(proto, target, shapes, result.graph, self._names)
         rebuilder.run()

@@ -1,4 +1,4 @@
-"""The values of the symbols at which bytes are counted. No rewrite depends on them."""
+"""The values of the symbols at which bytes are counted. The result is right for all others."""
 
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
