@@ -21,13 +21,26 @@ class SymbolicChain:
         self.random.shuffle(self.shape)
         self.input = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, self.shape)
         steps = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
-        while len(self.nodes) < 6 + seed % 5:
+        while sum(node.op_type not in ("Shape", "Gather") for node in self.nodes) < 6 + seed % 5:
             step = self.random.choice(steps + [self.add_transpose] * 5)
             step(self.random.randrange(len(self.shape)))
 
-    def model(self):
+    def model(self, inside=None):
+        """The chain may stand `inside` an If or a Loop, which captures all that it reads."""
         output = helper.make_tensor_value_info(self.name, 1, [None] * len(self.shape))
-        graph = helper.make_graph(self.nodes, "chain", [self.input], [output], self.constants)
+        nodes, constants = self.nodes, self.constants
+        if inside:
+            body = helper.make_graph(nodes, "body", [], [output])
+            output = helper.make_tensor_value_info("y", 1, [None] * len(self.shape))
+            given = {"yes": np.True_, "two": np.int64(2), "start": np.float32(0)}
+            constants = constants + [numpy_helper.from_array(np.array(given[n]), n) for n in given]
+            nodes = [helper.make_node("If", ["yes"], ["y"], then_branch=body, else_branch=body)]
+        if inside == "Loop":
+            count, go = (helper.make_tensor_value_info(n, t, []) for n, t in (("i", 7), ("go", 9)))
+            body.input.extend([count, go, helper.make_tensor_value_info("old", 1, None)])
+            body.output.insert(0, go)
+            nodes = [helper.make_node("Loop", ["two", "yes", "start"], ["y"], body=body)]
+        graph = helper.make_graph(nodes, "chain", [self.input], [output], constants)
         opsets = [helper.make_opsetid("", self.opset)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
@@ -38,7 +51,7 @@ class SymbolicChain:
         model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
         shape = [dim.dim_value or 2 for dim in self.input.type.tensor_type.shape.dim]
         values = session(model).run(names, {"x": np.ones(shape, np.float32)})
-        return {name: value.shape for name, value in zip(names, values, strict=True)}
+        return {n: v.shape for n, v in zip(names, values, strict=True) if v.dtype == np.float32}
 
     def node(self, op, *operands, since=0, lists=None, **attributes):
         """`lists` are attributes before the opset `since`, and inputs from then on."""
@@ -79,6 +92,27 @@ class SymbolicChain:
         if last in (4, 6) and len(leading) < 4:
             self.node("Reshape", [0] * len(leading) + [2, last // 2])
             self.shape = [*leading, 2, last // 2]
+
+    def add_computed_reshape(self, axis):
+        """Joins an axis with the next, in a shape that is computed as exporters do."""
+        if axis + 2 > len(self.shape) or len(self.shape) < 3:
+            return
+        source, sizes = self.name, []
+        self.node("Shape")
+        shape = self.name
+        for k in range(len(self.shape)):
+            self.name = shape
+            self.node("Gather", [k])
+            if k == axis + 1:
+                self.node("Mul", sizes.pop())
+            sizes.append(self.name)
+        self.name = sizes[0]
+        self.node("Concat", *sizes[1:], axis=0)
+        self.name, operand = source, self.name
+        self.node("Reshape", operand)
+        joined = self.shape.pop(axis + 1)
+        self.shape[axis] = self.name if isinstance(joined, str) else self.shape[axis]
+        self.resize(axis, lambda size: size * joined)
 
     def add_slice(self, axis):
         size, step = self.shape[axis], self.random.randint(1, 1 + (self.opset >= 10))

@@ -15,13 +15,13 @@ from treefold.layout import _model, _shapes, optimize
 EXTREMES = [{"n": n, "s": s} for n, s in itertools.product((0, 1, 3), (0, 1, 70))]
 
 
-def assert_same_at_extremes(folder, model, original=None):
+def assert_same_at_extremes(folder, model, original=None, extremes=EXTREMES):
     """Wherever the original runs. Returns the result."""
     onnx.save(model, folder / "in.onnx")
     optimize(folder / "in.onnx", folder / "out.onnx", check=False)
     onnx.checker.check_model(folder / "out.onnx", full_check=True)
     before, after, runs = session(original or model), session(folder / "out.onnx"), 0
-    for sizes in EXTREMES:
+    for sizes in extremes:
         feeds = random_feeds(model, sizes)
         try:
             expected = before.run(None, feeds)
@@ -41,6 +41,18 @@ def test_an_axis_may_be_empty(tmp_path, opset, before, perm, after):
     text = f"(float[{before}] x) => (float[{after}] y) {{ y = Transpose<perm=[{perm}]>(x) }}"
     result = assert_same_at_extremes(tmp_path, parse(text, opset))
     assert "Transpose" not in [node.op_type for node in result.graph.node]
+
+
+def test_a_computed_size_of_0_keeps_the_axis(tmp_path):
+    model = parse(
+        """(float[n,4] x, float[s] z) => (float[?,?] y) {
+            length = Shape(z)  shape = Concat<axis=0>(length, four)  r = Reshape(x, shape)
+            t = Transpose(r)  size = Shape(t)  ones = ConstantOfShape(size)  u = Add(t, ones)
+            y = Transpose(u) }""",
+        four=[4],
+    )
+    assert_same_at_extremes(tmp_path, model, extremes=[{"n": 3, "s": 0}])
+    assert str(_shapes.Shapes(_model.validated(model, tmp_path)).shapes["r"][0]) == "n"
 
 
 def test_a_stale_size_is_neither_used_nor_kept(tmp_path):
@@ -158,4 +170,19 @@ def test_random_symbolic_chains(tmp_path, seed):
     stale.CopyFrom(model)
     for name, shape in chain.example_shapes().items():
         stale.graph.value_info.append(helper.make_tensor_value_info(name, 1, shape))
-    assert_same_at_extremes(tmp_path, stale if seed % 2 else model, model)
+    assert_same_at_extremes(tmp_path, stale if seed % 2 else model, model, extremes_of(chain))
+
+
+@pytest.mark.parametrize("seed", range(120, 160))
+def test_random_symbolic_chains_in_subgraphs(tmp_path, seed):
+    chain = SymbolicChain(seed)
+    model = chain.model(inside=("If", "Loop")[seed % 2])
+    assert_same_at_extremes(tmp_path, model, extremes=extremes_of(chain))
+    report = optimize(tmp_path / "in.onnx")
+    assert (report.checked_runs, report.exact) == (2, False)
+
+
+def extremes_of(chain):
+    """With both symbols at 0, a computed Reshape gives its empty result a shape by accident."""
+    is_computed = any(node.op_type == "Shape" for node in chain.nodes)
+    return [sizes for sizes in EXTREMES if any(sizes.values()) or not is_computed]

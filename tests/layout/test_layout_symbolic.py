@@ -5,7 +5,7 @@ import onnx
 import pytest
 from rewrite_models import assert_close, floats, parse, random_feeds, rewrite, session, trace
 
-from treefold.layout import LayoutError, optimize
+from treefold.layout import LayoutError, _rebuild, optimize
 
 END = 2**63 - 1
 
@@ -67,6 +67,47 @@ def test_subgraphs_are_rewritten_and_counted(tmp_path, op, copies, repeats):
     assert (report.before.copies, report.before.copied_bytes) == (copies, repeats * floats(2, 7, 3))
     assert (report.after.copies, report.checked_runs) == (0, 2)
     assert "= Transpose" not in onnx.printer.to_text(onnx.load(tmp_path / "out.onnx"))
+
+
+@pytest.mark.parametrize("op", CONTROL)
+def test_damage_inside_a_subgraph_is_named(tmp_path, monkeypatch, op):
+    """A zero hides it from the subgraph's output."""
+    hidden = "t = Transpose({0})  u0 = Mul(t, w)  m = Transpose(u0)  {1} = Mul(m, zero)"
+    text = CONTROL[op]
+    for names in (("x", "p"), ("old", "new")):
+        text = text.replace(BODY.format(*names), hidden.format(*names))
+    text = f"(float[s,3] x, bool flag) => (float[s,3] y) {{ {text.replace('(old)', '(x)')} }}"
+    model = parse(text, w=(3, 1), zero=np.float32(0), five=np.int64(5), rows=(4, 2))
+    assert convert(tmp_path, model).after.copies == 0
+    store = _rebuild.Rebuilder._store_constants
+
+    def spoil(self):
+        store(self)
+        for tensor in self._target.initializer:
+            if list(tensor.dims) == [3]:
+                tensor.raw_data = tensor.raw_data[4:] + tensor.raw_data[:4]
+
+    monkeypatch.setattr(_rebuild.Rebuilder, "_store_constants", spoil)
+    with pytest.raises(LayoutError, match=f"differs is 'm', which Transpose 'm' writes in {op}"):
+        convert(tmp_path, model)
+
+
+def test_the_report_says_if_a_rewritten_branch_went_unchecked(tmp_path):
+    model = with_control("If")
+    runs = [random_feeds(model) | {"flag": np.array(flag)} for flag in (True, False)]
+    assert convert(tmp_path, model, inputs=runs).notes == []
+    assert "did not see run: 1." in convert(tmp_path, model, inputs=runs[:1]).notes[0]
+
+
+@pytest.mark.parametrize("outer", ["Loop", "Scan"])
+def test_subgraphs_in_subgraphs(tmp_path, outer):
+    inner = CONTROL["If"].replace("y =", "new =").replace("(x)", "(old)")
+    text = CONTROL[outer].replace(BODY.format("old", "new"), inner)
+    text = f"(float[s,3] x, bool flag) => (float[s,3] y) {{ {text} }}"
+    model = parse(text, w=(3, 1), bias=(3, 1), five=np.int64(5), rows=(4, 2))
+    runs = [random_feeds(model) | {"flag": np.array(flag)} for flag in (True, False)]
+    report = convert(tmp_path, model, *runs)
+    assert (report.after.copies, report.checked_runs) == (0, 2)
 
 
 @pytest.mark.parametrize(("name", "copies"), [("y", 4), ("u", 2)])

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Iterator
 from dataclasses import replace
 
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from treefold.layout import _protos
 from treefold.layout._check import Probe
@@ -75,25 +75,30 @@ def _inside(
 def _lead_out(
     graph: GraphProto, node: NodeProto, branch: int, probe: Probe, rank: int | None, outlet: str
 ) -> None:
-    nothing = f"{outlet}:nothing"
+    def declared(name: str) -> ValueInfoProto:
+        shape = None if rank is None else [None] * rank
+        return helper.make_tensor_value_info(name, probe.data_type, shape)
+
+    nothing = TensorProto(name=f"{outlet}:nothing", data_type=probe.data_type, dims=[0])
     for number, body in enumerate(_protos.subgraphs(node)):
         name = f"{outlet}:{number}"
-        source = probe.name if number == branch else nothing
-        body.node.append(helper.make_node("Identity", [source], [name]))
-        shape = None if rank is None else [None] * rank
-        result = helper.make_tensor_value_info(name, probe.data_type, shape)
-        if node.op_type == "Loop":  # as its first state, after the count and the condition
-            body.output.insert(1, result)
-            body.input.insert(2, helper.make_tensor_value_info(f"{name}:", probe.data_type, None))
-            node.input.insert(2, nothing)
+        if node.op_type == "If":
+            # Old opsets want one shape of both branches, so it is flattened in a way that hides it.
+            body.initializer.append(helper.make_tensor(f"{name}:-1", TensorProto.INT64, [1], [-1]))
+            body.node.append(helper.make_node("Identity", [f"{name}:-1"], [f"{name}:flat"]))
+            source = probe.name if number == branch else nothing.name
+            body.node.append(helper.make_node("Reshape", [source, f"{name}:flat"], [name]))
         else:
-            body.output.append(result)
+            body.node.append(helper.make_node("Identity", [probe.name], [name]))
+        if node.op_type == "Loop":  # as its first state, after the count and the condition
+            node.input.insert(2, nothing.name)
+            body.input.insert(2, declared(f"{name}:last"))
+        body.output.insert(1 if node.op_type == "Loop" else len(body.output), declared(name))
     node.output.insert(0 if node.op_type == "Loop" else len(node.output), outlet)
+    graph.initializer.append(nothing)
     for attribute in node.attribute:
         if attribute.name in ("scan_output_axes", "scan_output_directions"):
             attribute.ints.append(0)
-    if node.op_type != "Scan":
-        graph.initializer.append(TensorProto(name=nothing, data_type=probe.data_type, dims=[0]))
 
 
 def _around_changes(before: GraphProto, after: GraphProto) -> set[str]:

@@ -57,7 +57,11 @@ def _reshape(call: Call) -> Partial:
         sizes = [call.shape(0)[axis] if size == 0 else size for axis, size in enumerate(sizes)]
     if not all(size == -1 or _sizes.is_size(size) for size in sizes):
         raise ValueError(sizes)
-    if -1 in sizes and call.shapes[0] is not None:
+    if not call.attribute("allowzero"):
+        # A computed 0 also means "keep this axis", so it may not be the size that comes out.
+        elements = _sizes.multiply(*call.shapes[0] or [])
+        sizes = [-1 if _sizes.may_be_empty_without(size, elements) else size for size in sizes]
+    if sizes.count(-1) == 1 and call.shapes[0] is not None:
         others = _sizes.multiply(*(size for size in sizes if size != -1))
         sizes[sizes.index(-1)] = _sizes.divide(_sizes.multiply(*call.shape(0)), others)
     return sizes

@@ -99,6 +99,15 @@ def is_size(size: Size) -> bool:
     return factor >= 0 and not any(name.startswith("(±") for name in symbols)
 
 
+def may_be_empty_without(size: Size, other: Size) -> bool:
+    """Whether `size` may be 0 while `other` is not."""
+
+    def is_positive(name: str) -> bool:
+        return isinstance(name, _Sum) and is_size(symbol(name)) and name.terms.get((), 0) > 0
+
+    return not all(name in parts(other)[1] or is_positive(name) for name in parts(size)[1])
+
+
 def formula(text: str, may_be_negative: bool = False) -> Product:
     if len(text) > 400:  # nested expressions would double in length at each step
         raise OverflowError(text)
