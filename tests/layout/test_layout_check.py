@@ -37,6 +37,29 @@ def test_damage_that_no_output_shows_is_named(source, monkeypatch):
     assert not source.with_name("out.onnx").exists()
 
 
+def test_so_is_damage_that_stops_the_model_from_running(tmp_path, monkeypatch):
+    """As in a speech model, whose noise is as long as its encoder says."""
+    model = parse(
+        """(float[2,3] x) => (float[?] y) {
+            t = Transpose(x)  m = Mul(t, w)  u = Transpose(m)  sum = ReduceSum<keepdims=0>(u)
+            count = Cast<to=7>(sum)  length = Reshape(count, one)  zeros = ConstantOfShape(length)
+            noise = RandomNormalLike(zeros)  y = Add(zeros, noise) }""",
+        w=np.float32([[1], [2], [3]]),
+        one=[1],
+    )
+    onnx.save(model, tmp_path / "in.onnx")
+    store = _rebuild.Rebuilder._store_constants
+
+    def spoil(self):
+        store(self)
+        weights = next(t for t in self._target.initializer if t.data_type == t.FLOAT)
+        weights.raw_data = np.float32([4, 5, 6]).tobytes()
+
+    monkeypatch.setattr(_rebuild.Rebuilder, "_store_constants", spoil)
+    with pytest.raises(LayoutError, match="first tensor that differs is 'u'"):
+        optimize(tmp_path / "in.onnx", inputs={"x": np.ones((2, 3))})
+
+
 def test_inputs_come_from_arrays_and_files(source):
     np.savez_compressed(source.with_name("a.npz"), **SILENT)
     runs = [source.with_name("a.npz"), SILENT, SILENT | {"x": np.ones((1, 2, 9))}]

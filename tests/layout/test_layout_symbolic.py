@@ -97,6 +97,7 @@ def test_the_report_says_if_a_rewritten_branch_went_unchecked(tmp_path):
     runs = [random_feeds(model) | {"flag": np.array(flag)} for flag in (True, False)]
     assert convert(tmp_path, model, inputs=runs).notes == []
     assert "did not see run: 1." in convert(tmp_path, model, inputs=runs[:1]).notes[0]
+    assert convert(tmp_path, model, shapes={"s": 2}).notes == []  # random inputs take both
 
 
 @pytest.mark.parametrize("outer", ["Loop", "Scan"])

@@ -4,6 +4,7 @@ The rewritten model is fed the random numbers that the original drew. Nodes that
 out of both: what they read is compared, and what they write is fed like an input.
 """
 
+import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -84,6 +85,21 @@ class Reference:
             self._record(unknown)
 
     def compare(self, model: Model, origins: Sequence[int], exact: bool) -> Check:
+        def fails(nodes: int) -> bool:
+            try:
+                self._compare(model, origins[:nodes], exact)
+            except Failure:
+                return True
+            return False
+
+        try:
+            return self._compare(model, origins, exact)
+        except Failure as error:
+            # An earlier difference may be the cause, as when it changes a length. Then this raises.
+            bisect.bisect_left(range(len(origins)), True, key=fails)
+            raise Differs(f"it does not run: {error}") from error
+
+    def _compare(self, model: Model, origins: Sequence[int], exact: bool) -> Check:
         fed = dict(self._fed)
         for place, value in self._trials[0][0].items():
             if not isinstance(place, str) and place not in fed:
@@ -91,18 +107,14 @@ class Reference:
                 fed[place] = helper.make_tensor_type_proto(data_type, None)
         subgraphs: dict[Place, str] = {p.name: p.subgraph for p in self._probes if p.subgraph}
         largest, compared = 0.0, set()
-        try:
-            session = Session(model, self._watched, self._cut | self._random, fed, origins)
-            for feeds, expected in self._trials:
-                actual = session.run(feeds)
-                for place, what in self._in_order():
-                    if place in expected and place in actual:
-                        found = _difference(actual[place], expected[place], what, exact)
-                        largest = max(largest, found)
-                        if place not in subgraphs or expected[place].size:
-                            compared.add(place)
-        except Failure as error:
-            raise Differs(f"it does not run: {error}") from error
+        session = Session(model, self._watched, self._cut | self._random, fed, origins)
+        for feeds, expected in self._trials:
+            actual = session.run(feeds)
+            for place, what in self._in_order():
+                if place in expected and place in actual:
+                    largest = max(largest, _difference(actual[place], expected[place], what, exact))
+                    if place not in subgraphs or expected[place].size:
+                        compared.add(place)
         unseen = set(subgraphs.values()) - {subgraphs.get(place) for place in compared}
         return Check(len(self._trials), len(compared), largest, len(self._cut), len(unseen))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import helper
+from onnx import TensorProto, helper
 
 from treefold.layout import _sizes
 from treefold.layout._shapes import Shapes
@@ -50,6 +50,8 @@ def sizes_to_try(shapes: Shapes, names: Sequence[str]) -> Iterator[dict[str, int
             yield sizes
     if len(seen) > 1:  # a window of samples, with every other axis taken for a batch
         yield {symbol: 512 if symbol in last else 1 for symbol in leading}
+    elif any(shapes.typed(name)[0].tensor_type.elem_type == TensorProto.BOOL for name in names):
+        yield seen[0]  # again, for the opposite truth values
 
 
 def sizes_in(shapes: Shapes, known: Mapping[str, Sequence[_sizes.Size]]) -> dict[str, int]:

@@ -30,7 +30,10 @@ class Session:
         fed: Mapping[Place, TypeProto] | None = None,
         origins: Sequence[int] | None = None,
     ) -> None:
-        """What the `cut` nodes read is watched too, and what they write may be `fed`."""
+        """What the `cut` nodes read is watched too, and what they write may be `fed`.
+
+        Nodes past the end of `origins` are left out.
+        """
         whole, fed = model.proto, fed or {}
         self._inputs: dict[Place, str] = {name: name for name in _protos.input_names(whole.graph)}
         self._outputs = dict(watched) | {value.name: value.name for value in whole.graph.output}
@@ -38,6 +41,8 @@ class Session:
         proto.CopyFrom(whole)
         proto.ir_version = min(proto.ir_version, _NEWEST_IR)
         graph = proto.graph
+        if origins is not None:
+            del graph.node[len(origins) :]
         for index in reversed(range(len(graph.node))):
             origin = index if origins is None else origins[index]
             if origin in cut:
@@ -64,6 +69,8 @@ class Session:
             raise Failure(summary(error)) from error
 
     def run(self, feeds: Mapping[Any, Any]) -> Values:
+        if not self._names:
+            return {}
         try:
             values = self._session.run(self._names, {n: feeds[p] for p, n in self._inputs.items()})
         except Exception as error:
