@@ -78,16 +78,18 @@ def copied_bytes(path, feeds):
 
 
 def latency_cells(source, result, feeds, rounds, seconds):
-    sessions = [open_session(path, True) for path in (source, source, result)]
-    for session in sessions * 2:
-        session.run(None, feeds)
     random, times, end = np.random.default_rng(0), [], time.thread_time() + seconds
-    while len(times) < rounds or time.thread_time() < end:
-        times.append([0.0] * len(sessions))
-        for index in random.permutation(len(sessions)):
-            start = time.thread_time()
-            sessions[index].run(None, feeds)
-            times[-1][index] = time.thread_time() - start
+    while not times or time.thread_time() < end:
+        # Two sessions of one small model can differ by several percent, so it gets many.
+        sessions = [open_session(path, True) for path in (source, source, result)]
+        for session in sessions * 2:
+            session.run(None, feeds)
+        for _ in range(rounds):
+            times.append([0.0] * len(sessions))
+            for index in random.permutation(len(sessions)):
+                start = time.thread_time()
+                sessions[index].run(None, feeds)
+                times[-1][index] = time.thread_time() - start
     original, again, ours = np.transpose(times)
     changes = (f"{np.median(other / original) - 1:+.1%}" for other in (ours, again))
     return [f"{1000 * np.median(original):.3g}", *changes]
@@ -104,7 +106,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--rounds", type=int, default=50, help="at least; 0 skips the timing")
-    parser.add_argument("--seconds", type=float, default=2, help="at least, for each model")
+    parser.add_argument("--seconds", type=float, default=5, help="at least, for each model")
     parser.add_argument("--no-bytes", action="store_true")
     arguments = parser.parse_args()
     headings = ["Model"] + ["MB copied", "onnxslim", "treefold"] * (not arguments.no_bytes)
