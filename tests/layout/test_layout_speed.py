@@ -74,6 +74,17 @@ def test_a_quantized_transpose_that_cannot_go_stays_in_its_place(tmp_path):
     assert rewrite(tmp_path, model).model.graph.node == model.graph.node
 
 
+@pytest.mark.parametrize("size", ["40,70", "n,s"])
+def test_slices_before_a_quantizer_are_still_merged(tmp_path, size):
+    text = STRIDES.format(size=size, reader="Relu(joined)")
+    pair = "{0}_q = QuantizeLinear({0}, scale)  {0}2 = DequantizeLinear({0}_q, scale)  "
+    text = text.replace("joined =", "".join(map(pair.format, "abcd")) + "joined =")
+    text = text.replace("(a, b, c, d)", "(a2, b2, c2, d2)")
+    onnx.save(parse(text, scale=np.float32(0.1), **NUMBERS), tmp_path / "in.onnx")
+    report = optimize(tmp_path / "in.onnx", typical={"x": (1, 3, 40, 70)})
+    assert report.after.copied_bytes_by_operator["Slice"] == floats(3, 40, 70)
+
+
 def test_quantized_transposes_still_cancel(tmp_path):
     body = quantized("a = Relu(x)", "t = Transpose(a)", "s = Add(t, t)", "y = Transpose(s)")
     text = f"(float[4,8] x) => (float[4,8] y) {{ {body} }}"

@@ -225,7 +225,7 @@ std::set<TensorId> Draft::touched() const {
 }
 
 // Runtimes copy quantised tensors as integers, and move their Transposes on. So such a copy may
-// go, or join others in fewer Transposes. Any other change is slower, or breaks up a fusion.
+// go, or join others in fewer Transposes or Slices. Any other change is slower, or breaks a fusion.
 bool Draft::unfuses_copies() const {
   if (std::ranges::all_of(fusable_copies_, [this](NodeId id) { return is_present(id); }))
     return false;
@@ -234,7 +234,7 @@ bool Draft::unfuses_copies() const {
     if (!is_present(id) || kind_of(added) != Kind::kCopy) continue;
     if (added.op == "Concat" || added.op == "Pad") continue;  // the model's own, in another layout
     if (known(added.outputs[0]) != Known::kAtRunTime) continue;
-    if (added.op != "Transpose" || change_.copies >= 0) return true;
+    if ((added.op != "Transpose" && added.op != "Slice") || change_.copies >= 0) return true;
   }
   return false;
 }

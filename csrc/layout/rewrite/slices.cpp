@@ -52,7 +52,6 @@ bool merge_slices(Draft& draft) {
     const TensorId source = viewed(draft, draft.node(id).inputs[0]);
     if (!draft.is_written_by(source, "Slice")) continue;
     const NodeId first = draft.writer(source);
-    if (!draft.maps(first).empty() && !draft.maps(id).empty()) continue;
     // The first goes only if all that read it take it over.
     changed |= draft.attempt([&] {
       for (const NodeId reader : std::set(draft.readers(draft.node(id).inputs[0])))
