@@ -101,6 +101,23 @@ def test_a_model_that_amplifies_rounding_gets_only_exact_rewrites(tmp_path):
     assert "Only rewrites that keep every bit" in report.notes[0]
 
 
+def test_if_a_sum_is_the_cause_only_those_before_the_difference_stay(tmp_path):
+    """As in a speech model, whose durations are rounded to whole numbers."""
+    norm = "{0}_t = Transpose({1})  {0}_s = ReduceSum({0}_t, last)  {0}_d = Sub({0}_t, {0}_s)"
+    norm += "  {0} = Transpose({0}_d)"
+    model = parse(
+        f"""(float[192,40] x, float[192,40] z) => (float[192,40] y) {{
+            {norm.format("a", "x")}  {norm.format("b", "z")}  is_long = Greater(b, gain)
+            large = Mul(a, gain)  s = Sin(large)  y = Where(is_long, x, s) }}""",
+        last=[1],
+        gain=np.float32(1e5),
+    )
+    onnx.save(model, tmp_path / "in.onnx")
+    report = optimize(tmp_path / "in.onnx")
+    assert (report.exact, report.after.copies) == (False, 1)
+    assert "Sums left alone to keep their rounding: 1." in report.notes[0]
+
+
 @pytest.mark.parametrize("seed", range(2000, 2060))
 def test_exact_keeps_every_bit(tmp_path, seed):
     result = rewrite(tmp_path, Chain(seed, 10, symbolic=seed % 3 == 0).model(), exact=True)
@@ -116,6 +133,7 @@ def test_a_kept_node_stays_as_it_is(source, name):
     assert report.after.copies == 1
 
 
-def test_a_name_to_keep_must_exist(source):
-    with pytest.raises(LayoutError, match="cannot keep 'second'"):
-        optimize(source, keep=["first", "second"])
+@pytest.mark.parametrize("name", ["second", "firs?", "firs.", ""])
+def test_a_name_to_keep_must_exist(source, name):
+    with pytest.raises(LayoutError, match="cannot keep"):
+        optimize(source, keep=["first", name])

@@ -6,7 +6,7 @@ out of both: what they read is compared, and what they write is fed like an inpu
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,14 @@ class Differs(UserError):
 
 class Drifts(Differs):
     """Only in values, as it may if the model amplifies a difference in rounding."""
+
+    def __init__(self, how: str, origin: int) -> None:
+        super().__init__(how)
+        self.origin = origin  # the node of the original at which it shows
+
+
+class _Unequal(Exception):
+    """Says how a tensor differs."""
 
 
 @dataclass(frozen=True)
@@ -110,27 +118,36 @@ class Reference:
         session = Session(model, self._watched, self._cut | self._random, fed, origins)
         for feeds, expected in self._trials:
             actual = session.run(feeds)
-            for place, what in self._in_order():
+            for place, (what, origin) in self._in_order().items():
                 if place in expected and place in actual:
-                    largest = max(largest, _difference(actual[place], expected[place], what, exact))
+                    try:
+                        largest = max(largest, _difference(actual[place], expected[place], exact))
+                    except _Unequal as error:
+                        how = f"the first tensor that differs is {what}, and it {error}"
+                        raise Drifts(how, origin) from None
                     if place not in subgraphs or expected[place].size:
                         compared.add(place)
         unseen = set(subgraphs.values()) - {subgraphs.get(place) for place in compared}
         return Check(len(self._trials), len(compared), largest, len(self._cut), len(unseen))
 
-    def _in_order(self) -> Iterator[tuple[Place, str]]:
+    def _in_order(self) -> dict[Place, tuple[str, int]]:
+        """What a message calls each tensor, and the node at which it is compared."""
         graph, probes = self._model.proto.graph, defaultdict(list)
         for probe in self._probes:
-            probes[probe.origin].append((probe.name, f"{probe.what},"))
+            probes[probe.origin].append(probe)
+        found: dict[Place, tuple[str, int]] = {}
         for origin, node in enumerate(graph.node):
+            which = f"which {_protos.describe(node)}"
             if origin in self._cut or origin in self._random:
                 for place, name in places("reads", origin, node).items():
-                    yield place, f"'{name}', which {_protos.describe(node)} reads,"
-            yield from probes[origin]
+                    found.setdefault(place, (f"'{name}', {which} reads", origin))
+            for probe in probes[origin]:
+                found.setdefault(probe.name, (probe.what, origin))
             for name in node.output:
-                yield name, f"'{name}', which {_protos.describe(node)} writes,"
+                found.setdefault(name, (f"'{name}', {which} writes", origin))
         for value in graph.output:
-            yield value.name, f"the output '{value.name}',"
+            found.setdefault(value.name, (f"the output '{value.name}'", len(graph.node) - 1))
+        return found
 
     def _record(self, cut: set[int]) -> None:
         self._cut = set(cut)
@@ -255,28 +272,27 @@ def _is_finite(value: Any) -> bool:
     return not is_float or bool(np.isfinite(value).all())
 
 
-def _difference(actual: Any, expected: Any, what: str, exact: bool) -> float:
+def _difference(actual: Any, expected: Any, exact: bool) -> float:
     """Raises unless the two agree."""
     if isinstance(expected, dict):
         actual, expected = list(actual.values()), list(expected.values())
     if isinstance(expected, list) and len(actual) == len(expected):
         pairs = zip(actual, expected, strict=True)
-        return max((_difference(a, b, what, exact) for a, b in pairs), default=0.0)
+        return max((_difference(a, b, exact) for a, b in pairs), default=0.0)
     actual, expected = np.asarray(actual), np.asarray(expected)
-    what = f"the first tensor that differs is {what} and it"
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        raise Drifts(f"{what} has the shape {actual.shape} instead of {expected.shape}")
+        raise _Unequal(f"has the shape {actual.shape} instead of {expected.shape}")
     if np.array_equal(actual, expected):
         return 0.0
     finite = np.isfinite(expected) if expected.dtype.kind == "f" else np.zeros(expected.shape, bool)
     rest = actual[~finite], expected[~finite]
     if not np.array_equal(*rest, equal_nan=expected.dtype.kind == "f"):
-        raise Drifts(f"{what} has other values")
+        raise _Unequal("has other values")
     if not finite.any():
         return 0.0
     wanted = expected[finite].astype(np.float64)
     scale = max(np.abs(wanted).max(), np.finfo(expected.dtype).tiny)
     difference = float(np.abs(actual[finite] - wanted).max() / scale)
     if not difference <= (0 if exact else _TOLERANCES[expected.itemsize]):
-        raise Drifts(f"{what} is off by {difference:.2g} of its largest value")
+        raise _Unequal(f"is off by {difference:.2g} of its largest value")
     return difference

@@ -1,12 +1,16 @@
-"""The nodes that the user wants left alone."""
+"""The nodes to leave alone: those that the user names, and sums whose rounding matters."""
 
-import fnmatch
+import re
 from collections.abc import Collection
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, TensorProto
 
 from treefold._errors import UserError
 from treefold.layout import _protos
+from treefold.layout._shapes import Shapes
+
+_SUMS = re.compile("Reduce.*|.*Softmax|.*Normalization")
+_WHOLE = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
 
 
 def check_patterns(graph: GraphProto, patterns: Collection[str]) -> None:
@@ -16,9 +20,21 @@ def check_patterns(graph: GraphProto, patterns: Collection[str]) -> None:
 
 
 def kept_nodes(graph: GraphProto, patterns: Collection[str]) -> set[int]:
-    return {k for k, node in enumerate(graph.node) if any(_matches(node, p) for p in patterns)}
+    wanted = re.compile("|".join(".*".join(map(re.escape, p.split("*"))) for p in patterns))
+    return {
+        k
+        for k, node in enumerate(graph.node)
+        if any(name and wanted.fullmatch(name) for name in (node.name, *node.output))
+    }
 
 
-def _matches(node: NodeProto, pattern: str) -> bool:
-    literal = pattern.replace("[", "[[]")  # names have brackets
-    return any(fnmatch.fnmatchcase(name, literal) for name in (node.name, *node.output) if name)
+def sums_before(shapes: Shapes, last: int) -> set[int]:
+    """The sums along an axis whose rounding reaches the node `last`. Whole numbers stop it."""
+    found, reached = set(), set[str]()
+    for index, node in reversed(list(enumerate(shapes.graph.node[: last + 1]))):
+        if index == last or reached.intersection(node.output):
+            types = {n: shapes.typed(n)[0].tensor_type.elem_type for n in _protos.reads(node)}
+            reached.update(name for name in types if types[name] not in _WHOLE)
+            if _SUMS.fullmatch(node.op_type):
+                found.add(index)
+    return found

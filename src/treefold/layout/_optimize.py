@@ -143,8 +143,13 @@ def run(
     except _check.Drifts as error:
         if options.exact:
             raise
+        # If these fail too, the first difference is the more telling.
+        if sums := _keep.sums_before(shapes, error.origin):
+            with contextlib.suppress(UserError):
+                note = f"Sums left alone to keep their rounding: {len(sums)}. Without that, "
+                return job.attempt([f"{note}{error.how}."], sums)
         options.exact = True
-        with contextlib.suppress(UserError):  # the first difference is the more telling
+        with contextlib.suppress(UserError):
             return job.attempt(
                 [f"Only rewrites that keep every bit were made. With the others, {error.how}."]
             )
@@ -163,14 +168,14 @@ class _Job:
     runs: list[_inputs.Arrays] | None  # None: no check. Empty: on random inputs.
     doing: Doing
 
-    def attempt(self, notes: list[str]) -> Report:
+    def attempt(self, notes: list[str], sums: Collection[int] = ()) -> Report:
         original, options = self.original, self.options
         with self.doing("Rewriting"):
             model = Model(copy.deepcopy(original.proto), original.folder)
             graph = model.proto.graph
             try:
                 scope = Rewriter(model, options, self.keep).rewrite(
-                    graph, self.shapes, self.typical
+                    graph, self.shapes, self.typical, sums=sums
                 )
                 before, after = (
                     _report.totals(scope, self.typical, len(_protos.all_nodes(each)), each is graph)

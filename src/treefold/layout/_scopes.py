@@ -45,10 +45,18 @@ class Rewriter:
         self._names = _protos.Names(model.proto.graph)
 
     def rewrite(
-        self, target: GraphProto, shapes: Shapes, typical: Typical, stays: bool = False
+        self,
+        target: GraphProto,
+        shapes: Shapes,
+        typical: Typical,
+        stays: bool = False,
+        sums: Collection[int] = (),
     ) -> Scope:
-        """Changes `target`, a copy of the graph of `shapes`. One that `stays` is only counted."""
-        proto, kept = self._model.proto, _keep.kept_nodes(target, self._keep)
+        """Changes `target`, a copy of the graph of `shapes`. One that `stays` is only counted.
+
+        The nodes at `sums` are kept, as are those that the user names.
+        """
+        proto, kept = self._model.proto, _keep.kept_nodes(target, self._keep).union(sums)
         inner = {}
         for index, scopes in shapes.inner.items():
             node = target.node[index]
