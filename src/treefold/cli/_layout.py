@@ -45,7 +45,7 @@ def layout(
         _Many,
         typer.Option(
             metavar="NAME=SIZES",
-            help="Count bytes at these sizes, written as for --shape. They stay symbolic.",
+            help="Count and weigh at these sizes, written as for --shape. They stay symbolic.",
         ),
     ] = None,
     max_rank: Annotated[
