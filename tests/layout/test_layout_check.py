@@ -76,6 +76,7 @@ def test_inputs_come_from_arrays_and_files(source):
         (SILENT | {"gain": [0.5]}, "must be int32: the values would change"),
         (SILENT | {"gain": ["loud"]}, "must be int32"),
         (SILENT | {"x": np.full((1, 2, 5), 1e99)}, "must be float32"),
+        (SILENT | {"x": SILENT["x"] * 1j}, "must be float32: its values are complex"),
         ("gone.npz", "cannot read"),
         (__file__, "numpy.savez"),
     ],

@@ -51,6 +51,8 @@ def _fit(given: ArrayLike, value: ValueInfoProto, moves_channels: bool) -> NDArr
     dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
     try:
         array = np.asarray(given)
+        if array.dtype.kind == "c" and dtype.kind != "c":
+            raise ValueError("its values are complex")
         with np.errstate(over="raise", invalid="raise"):
             fitted = array.astype(dtype, order="C")
         if dtype.kind in "biu" and not np.array_equal(fitted, array):
