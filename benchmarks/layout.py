@@ -92,7 +92,7 @@ def latency_cells(source, result, feeds, rounds, seconds):
                 times[-1][index] = time.thread_time() - start
     original, again, ours = np.transpose(times)
     changes = (f"{np.median(other / original) - 1:+.1%}" for other in (ours, again))
-    return [f"{1000 * np.median(original):.3g}", *changes]
+    return [f"{1000 * np.median(original):.4g}", *changes]
 
 
 def slim(source, output):

@@ -40,11 +40,14 @@ def test_factors_are_swapped_only_if_the_rows_fill_whole_vectors(tmp_path, rows,
     assert rewrite(tmp_path, parse(text, w=(8, 96))).ops == ops
 
 
-@pytest.mark.parametrize(("typical", "copies"), [({}, 0), ({"s": 128}, 0), ({"s": 12}, 1)])
-def test_short_sequences_get_no_weights_for_each_head(tmp_path, typical, copies):
-    text = """(float[n,s,96] x) => (float[n,3,s,32] y) {
-        m = MatMul(x, w)  r = Reshape(m, heads)  y = Transpose<perm=[0,2,1,3]>(r) }"""
-    model = parse(text, w=(96, 96), heads=[0, 0, 3, 32])
+@pytest.mark.parametrize(("length", "copies"), [(None, 1), (12, 2), (128, 1), (512, 0)])
+def test_heads_get_weights_only_as_far_as_other_work_hides_their_packing(tmp_path, length, copies):
+    head = "{0}_m = MatMul(x, {0}_w)  {0}_r = Reshape({0}_m, heads)"
+    head += "  {0} = Transpose<perm=[0,2,1,3]>({0}_r)"
+    text = f"""(float[n,s,96] x) => (float[n,3,s,32] q, float[n,3,s,32] v, float[n,s,1536] y) {{
+        {head.format("q")}  {head.format("v")}  y = MatMul(x, wide) }}"""
+    model = parse(text, q_w=(96, 96), v_w=(96, 96), wide=(96, 1536), heads=[0, 0, 3, 32])
+    typical = {"s": length} if length else {}
     assert rewrite(tmp_path, model, typical=typical).report.after.copies == copies
 
 

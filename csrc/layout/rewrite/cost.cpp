@@ -13,7 +13,8 @@ namespace {
 constexpr double kOneByOne = 4;
 constexpr double kShortestBlock = 16;  // elements
 constexpr int64_t kFewElements = 4096;
-constexpr double kProductsPerPacking = 128;  // multiply-adds that hide the packing of an element
+constexpr double kProductsPerPacking = 1500;  // multiply-adds, of which packing an element takes 1%
+constexpr double kAssumedLength = 128;
 
 bool goes_one_by_one(const Node& copy, const Shape& input) {
   if (copy.op == "Gather") {
@@ -52,16 +53,21 @@ Size multiply_adds(const Graph& graph, const Node& node) {
   return iterations;
 }
 
-bool affords_packing(const Graph& graph, const std::vector<int64_t>& symbols) {
-  double spare = 0;
-  for (const Node& node : graph.nodes) {
-    const Size products = multiply_adds(graph, node);
-    spare += static_cast<double>(value_of(products, symbols));
-    if (node.op == "MatMul" && products != 0 && graph.tensors[node.inputs[1]].data)
-      spare -= kProductsPerPacking *
-               typical(product(graph.tensors[node.inputs[1]].shape.value_or(Shape{})));
-  }
-  return spare >= 0;
+double affordable_packing(const Graph& graph, const std::vector<int64_t>& symbols) {
+  double products = 0;
+  for (const Node& node : graph.nodes)
+    products += static_cast<double>(value_of(multiply_adds(graph, node), symbols));
+  const bool is_unsized = std::ranges::all_of(symbols, [](int64_t value) { return value == 1; });
+  return products * (is_unsized ? kAssumedLength : 1) / kProductsPerPacking;
+}
+
+double packed_each_run(const Graph& graph, const Node& node, const std::vector<Known>& known) {
+  if (node.op != "MatMul" || node.input(1) == kAbsent || known[node.inputs[1]] != Known::kStored)
+    return 0;
+  const Shape weight = graph.tensors[node.inputs[1]].shape.value_or(Shape{});
+  const bool is_one = weight.size() < 3 || product(std::span(weight).first(weight.size() - 2)) == 1;
+  const double elements = typical(product(weight));
+  return is_one || elements <= kFewElements ? 0 : elements;
 }
 
 Known known_after(const Node& node, const std::vector<Known>& known) {
@@ -132,6 +138,7 @@ void Cost::add(const Graph& graph, const Node& node, Known known, const Options&
 void Cost::add(const Cost& other) {
   for (const auto& [kind, count] : other.breaches) breaches[kind] += count;
   copies += other.copies;
+  packed += other.packed;
   copied.add(other.copied);
   effort.add(other.effort);
   written.add(other.written);

@@ -21,8 +21,10 @@ Known known_after(const Node& node, const std::vector<Known>& known);
 
 Size multiply_adds(const Graph& graph, const Node& node);
 
-// Whether the graph computes so much that packing its MatMuls' weights on each run would not show.
-bool affords_packing(const Graph& graph, const std::vector<int64_t>& symbols);
+// Runtimes pack a MatMul's weight ahead of time only if it is one matrix. These are the elements
+// that a node must pack on each run, and as many as would slow the graph by about 1%.
+double packed_each_run(const Graph& graph, const Node& node, const std::vector<Known>& known);
+double affordable_packing(const Graph& graph, const std::vector<int64_t>& symbols);
 
 // How many plain copies of as many bytes take as long as this copy, whose input has this shape.
 // Runtimes move whole blocks quickly, and transpose matrices in tiles; the rest goes one by one.
@@ -48,6 +50,7 @@ struct Cost {
   Sum effort;   // the same, each times its slowness
   Sum written;  // bytes, by all operators
   Sum products;
+  double packed = 0;  // elements, on each run
 
   // `sign` is 1 for a node that comes and -1 for one that goes.
   void add(const Graph& graph, const Node& node, Known known, const Options& options, int64_t sign);

@@ -51,7 +51,7 @@ Draft::Draft(const Graph& graph, Options options)
       options_(std::move(options)),
       links_(graph.tensors.size()),
       originals_(static_cast<NodeId>(graph.nodes.size())),
-      affords_packing_(rewrite::affords_packing(graph, options_.symbols)),
+      spare_packing_(affordable_packing(graph, options_.symbols)),
       prover_(options_.operation_limit) {
   graph_.nodes.clear();
   for (const Tensor& tensor : graph.tensors)
@@ -199,8 +199,10 @@ bool Draft::attempt(const std::function<void()>& change) {
     set_writer(edits_.back().tensor, edits_.back().writer);
   if (!kept || depth_ == 0) claims_.resize(claims);
   if (depth_ == 0) edits_.clear();
-  if (depth_ == 0 && kept)
+  if (depth_ == 0 && kept) {
     std::erase_if(fusable_copies_, [this](NodeId id) { return !is_present(id); });
+    spare_packing_ = std::max(spare_packing_ - change_.packed, 0.0);
+  }
   change_ = depth_ > 0 ? std::move(outer) : Cost{};
   return kept;
 }
@@ -256,7 +258,8 @@ bool Draft::suits_runtimes() const {
   const std::set<TensorId> tensors = touched();
   if (!std::ranges::all_of(tensors, can_be_written)) return false;
   // What the user asks for comes before speed.
-  return change_.mends_breach() || (!unfuses_copies() && std::ranges::none_of(tensors, unfuses));
+  return change_.mends_breach() || (change_.packed <= spare_packing_ && !unfuses_copies() &&
+                                    std::ranges::none_of(tensors, unfuses));
 }
 
 bool Draft::prove_claims() {
@@ -294,8 +297,10 @@ void Draft::count_use(NodeId id, int32_t change) {
     Entry& entry = entries_[next];
     entry.needed_outputs += change;
     if (entry.needed_outputs != turning) continue;
-    if (depth_ > 0)
+    if (depth_ > 0) {
       change_.add(graph_, entry.node, known_after(entry.node, known_), options_, change);
+      change_.packed += change * packed_each_run(graph_, entry.node, known_);
+    }
     for (const TensorId input : entry.reads) {
       Links& links = links_[input];
       if (change > 0)

@@ -35,7 +35,6 @@ class Draft {
 
   [[nodiscard]] const Graph& graph() const { return graph_; }  // all but the nodes
   [[nodiscard]] const Options& options() const { return options_; }
-  [[nodiscard]] bool affords_packing() const { return affords_packing_; }
 
   [[nodiscard]] bool is_movable(TensorId tensor) const;
   [[nodiscard]] Shape shape(TensorId tensor) const {
@@ -119,7 +118,7 @@ class Draft {
   std::deque<Links> links_;
   std::vector<Known> known_;
   NodeId originals_;
-  bool affords_packing_;
+  double spare_packing_;
   std::vector<NodeId> fusable_copies_;  // those of the model that are still present
   std::set<int32_t> fusable_;           // the origins of the operators that must stay so
 

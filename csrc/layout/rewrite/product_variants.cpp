@@ -105,13 +105,7 @@ class ProductBuilder {
            batch.size() == 2 && part_of(batch[0].loop) == kRows &&
            !size_of(batch[0].digits).fixed() && part_of(batch[1].loop) == kColumns &&
            !transposed_.at(kOutput) && width(kRows) != 1 &&
-           typical(width(kColumns)) >= kNarrowestHead && repays_packing();
-  }
-
-  // Runtimes pack a weight ahead of time only if it is one matrix. One row needs no packing.
-  [[nodiscard]] bool repays_packing() const {
-    return draft_.affords_packing() || value_of(width(kRows), draft_.options().symbols) == 1 ||
-           typical(product(draft_.shape(node_.inputs[kRight]))) <= kSmallMatrix;
+           typical(width(kColumns)) >= kNarrowestHead;
   }
 
   // Of the rows or the columns.
