@@ -19,7 +19,9 @@ def flex(workload):
 
     def attend(q, k, v):
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        return kernel(q, k, v, block_mask=mask, enable_gqa=True)[0].transpose(0, 1)
+        options = {"fwd_num_stages": 2} if q.shape[-1] > 256 else None  # three would not fit
+        out = kernel(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options)
+        return out[0].transpose(0, 1)
 
     return attend
 
@@ -42,6 +44,32 @@ class Cudnn:
             q.shape[1], k.shape[1], 0.0, causal,
         )  # fmt: skip
         return [x.transpose(1, 2) for x in grads]
+
+
+class Efficient:
+    """The same through PyTorch's memory-efficient kernel, on lengths that 32 divides."""
+
+    @staticmethod
+    def forward(q, k, v, causal):
+        out, lse, *_ = aten._scaled_dot_product_efficient_attention(
+            *_ungrouped(q, k, v), None, True, 0.0, causal
+        )
+        return out.transpose(1, 2), lse
+
+    @staticmethod
+    def backward(grad, q, k, v, out, lse, causal):
+        seed = torch.zeros((), dtype=torch.int64)
+        dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
+            grad.transpose(1, 2), *_ungrouped(q, k, v), None, out.transpose(1, 2), lse.contiguous(),
+            seed, seed, 0.0, [True, True, True, False], causal,
+        )  # fmt: skip
+        dk, dv = (x.unflatten(1, (k.shape[2], -1)).sum(2) for x in (dk, dv))
+        return [x.transpose(1, 2) for x in (dq, dk, dv)]
+
+
+def _ungrouped(q, k, v):
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+    return [x.transpose(1, 2) for x in (q, k, v)]
 
 
 class Flash3:
@@ -152,7 +180,9 @@ def replicated(workload):
     return attend
 
 
-def available():
+def available(head_size):
+    if head_size > 256:
+        return {"flex": flex, "torch-composed": composed(Efficient)}
     found = {"fa2-replicated": replicated, "flex": flex, "cudnn-composed": composed(Cudnn)}
     if hasattr(torch.ops.flash_attn_3, "fwd"):
         found["fa3-composed"] = composed(Flash3)

@@ -1,5 +1,9 @@
 # The module _cuda. Each operator's folder adds its own sources and kernels to it.
-set(TREEFOLD_SM80_ARCHITECTURES "80-real;90" CACHE STRING
+set(architectures 80-real 90)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+  list(APPEND architectures 100-real 120-real)  # the two kinds of Blackwell
+endif()
+set(TREEFOLD_SM80_ARCHITECTURES "${architectures}" CACHE STRING
     "Where the mma.sync kernels run, as in CUDA_ARCHITECTURES. Newer cards compile the PTX.")
 option(TREEFOLD_CHECK_KERNELS "Fail if ptxas makes a Hopper kernel slow" ON)
 
@@ -9,6 +13,8 @@ nanobind_add_module(_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tr
   ../bindings/cuda.cpp sm90/tensor_map.cpp)
 target_link_libraries(_cuda PRIVATE treefold_forest treefold_recurrence CUDA::cudart_static)
 set_target_properties(_cuda PROPERTIES CUDA_ARCHITECTURES OFF)
+list(JOIN TREEFOLD_SM80_ARCHITECTURES " " architectures)  # for `treefold --version`
+target_compile_definitions(_cuda PRIVATE TREEFOLD_ARCHITECTURES="${architectures} 90a-real")
 install(TARGETS _cuda LIBRARY DESTINATION treefold)
 
 # treefold_add_kernels(TARGET FAMILY SOURCE [MAY_SPILL] [DEFINITION...]), where FAMILY is sm80 or sm90.

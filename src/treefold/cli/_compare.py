@@ -19,15 +19,17 @@ from treefold.cli._devices import (
     return_freed_memory,
 )
 from treefold.cli._gaps import measure_gaps, take_gradients
+from treefold.cli._hub import has_weights
 from treefold.cli._meter import metered, operators
 from treefold.cli._micro_batches import MicroBatch, folded_micro_batches, unfolded_micro_batches
-from treefold.cli._models import built_in_recipe, has_weights, named_recipe
-from treefold.cli._rollouts import Rollout
-from treefold.cli._sequences import Batch, Sequence, has_text, tokenize
+from treefold.cli._models import built_in_recipe, named_recipe
 from treefold.cli._terminal import Status
-from treefold.cli._tokenizers import Bytes, Pretrained
 from treefold.cli._unfolded import head_matches
-from treefold.cli._update import Scorer, score_folded, score_unfolded, update
+from treefold.cli._update import Scorer, score_folded, score_unfolded, update, without_spot_check
+from treefold.cli.rollouts._processor import count_images
+from treefold.cli.rollouts._sequences import Batch, Sequence, tokenize
+from treefold.cli.rollouts._source import Reading
+from treefold.cli.rollouts._tokenizers import Bytes, Pretrained
 
 _MIN_BUDGET = 16_384
 _SEQUENCES_IN_BUDGET = 4
@@ -41,9 +43,11 @@ class Settings:
     device: str | None = None
     dtype: str | None = None
     max_tokens: int | None = None
+    image_tokens: int | None = None
 
 
-def compare(rollouts: list[Rollout], name: str, settings: Settings, status: Status) -> Comparison:
+@without_spot_check()
+def compare(reading: Reading, settings: Settings, status: Status) -> Comparison:
     device = choose_device(settings.device)
     if device.type == "cpu":
         return_freed_memory()
@@ -52,26 +56,31 @@ def compare(rollouts: list[Rollout], name: str, settings: Settings, status: Stat
     with status.doing("Loading the tokenizer"):
         recipe = named_recipe(settings.model) if settings.model else None
         source = settings.tokenizer or (settings.model if has_weights(settings.model) else None)
-        tokenizer = Pretrained(source) if source and any(map(has_text, rollouts)) else Bytes()
-    batch = tokenize(rollouts, tokenizer, status)
-    sequences = batch.sequences
-    scored_tokens = sum(int(sequence.scored.sum()) for sequence in sequences)
-    if not scored_tokens:
-        raise UserError(f"{name} has no token to score: its completions or masks are empty")
+        tokenizer = Pretrained(source) if source and reading.has_text else Bytes()
+    images = count_images(reading, source, settings.image_tokens, status, pixels=True)
+    batch = tokenize(reading, tokenizer, images, status)
+    if not batch.scored_tokens():
+        raise UserError(f"{reading.name} has no token to score: its completions or masks are empty")
 
-    longest = max(len(sequence.ids) for sequence in sequences)
+    longest = max(path.end.length for path in batch.paths)
     max_tokens = settings.max_tokens or max(_MIN_BUDGET, _SEQUENCES_IN_BUDGET * longest)
-    unfolded_plan = unfolded_micro_batches(sequences, max_tokens)
-    folded_plan = folded_micro_batches(sequences, max_tokens)
     with status.doing("Loading the model"):
-        largest_id = max(int(sequence.ids.max()) for sequence in sequences)
-        recipe = recipe or built_in_recipe(max(largest_id + 1, tokenizer.size), longest)
-        skeleton = recipe.build(torch.device("meta"), dtype)
-        _check_fit(batch, skeleton)
+        least_vocabulary = max(batch.largest_id + 1, tokenizer.size) + len(images.distinct)
+        recipe = recipe or built_in_recipe(least_vocabulary, longest)
+        placeholder = getattr(recipe.config, "image_token_id", None)
+        encoded = placeholder is not None and placeholder == images.placeholder
+        if images.distinct and not encoded:
+            batch.notes.append("Ids stand in for the images' tokens, so no vision tower runs.")
+        skeleton = recipe.build(torch.device("meta"), dtype, encoded)
+        vocabulary = len(skeleton.get_input_embeddings().weight)
+        _check_fit(batch, skeleton.config, vocabulary)
+        sequences = batch.sequences(vocabulary, encoded=encoded)
+        unfolded_plan = unfolded_micro_batches(sequences, max_tokens)
+        folded_plan = folded_micro_batches(sequences, max_tokens)
         check_memory(skeleton, max(part.tokens for part in unfolded_plan + folded_plan), device)
-        model = recipe.build(device, dtype)
+        model = recipe.build(device, dtype, encoded)
 
-    values, advantages_text = advantages(batch)
+    values, advantages_text = advantages(batch.rollouts, sequences)
     runner = _Runner(model, sequences, values, status)
     model.get_input_embeddings().register_forward_pre_hook(runner.count)  # before the probe
     with status.doing("Trying the model"):
@@ -81,9 +90,7 @@ def compare(rollouts: list[Rollout], name: str, settings: Settings, status: Stat
     folded, found = runner.run("folded", score_folded, folded_plan, folded_kernel)
     padding = unfolded.tokens - sum(len(sequence.ids) for sequence in sequences)
     return Comparison(
-        name=name,
         batch=batch,
-        scored_tokens=scored_tokens,
         advantages=advantages_text,
         model=Model(
             recipe.name, model.config.model_type, model.num_parameters(), recipe.pretrained
@@ -97,20 +104,21 @@ def compare(rollouts: list[Rollout], name: str, settings: Settings, status: Stat
     )
 
 
-def _check_fit(batch: Batch, model: Any) -> None:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    vocabulary = len(model.get_input_embeddings().weight)
-    for sequence in batch.sequences:
-        where = batch.rollouts[sequence.rollout].where
-        if sequence.ids.max() >= vocabulary:
+def _check_fit(batch: Batch, config: Any, vocabulary: int) -> None:
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    for path in batch.paths:
+        where, length = batch.rollouts[path.rollout].where, path.end.length
+        if batch.largest_id >= vocabulary and (
+            (largest := batch.tree.read(path.end.branch, 0, length).max()) >= vocabulary
+        ):
             raise UserError(
-                f"{where}: id {sequence.ids.max()} is beyond the model's vocabulary of "
+                f"{where}: id {largest} is beyond the model's vocabulary of "
                 f"{vocabulary:,}. The ids, or --tokenizer, must be this model's."
             )
-        if context and len(sequence.ids) > context:
+        if context and length > context:
             in_bytes = "count fewer tokens with --tokenizer, " * (batch.tokenizer == Bytes.name)
             raise UserError(
-                f"{where}: {len(sequence.ids):,} tokens are more than the model's context of "
+                f"{where}: {length:,} tokens are more than the model's context of "
                 f"{context:,}. Take other rollouts with --skip and --limit, {in_bytes}"
                 "or use another model."
             )
@@ -118,8 +126,11 @@ def _check_fit(batch: Batch, model: Any) -> None:
 
 def _try_model(model: Any, sequences: list[Sequence]) -> tuple[str, str]:
     """Runs both ways on a few tokens, which warms them up, and names their attention kernels."""
-    ids = max((sequence.ids for sequence in sequences), key=len)[:_TRIAL_TOKENS]
-    trial = [Sequence(ids, np.arange(len(ids)) > 0, 0, 1)]
+    longest = max(sequences, key=lambda sequence: len(sequence.ids))
+    ids = longest.ids[longest.ids == longest.keys][:_TRIAL_TOKENS]  # without placeholders
+    trial = [Sequence(ids, np.arange(len(ids)) > 0, 0, 1, ids)]
+    with_images = [sequence for sequence in sequences if sequence.images]
+    trial += sorted(with_images, key=lambda sequence: len(sequence.ids))[:1]
 
     def kernel_of(scorer: Scorer) -> str:
         torch.autograd.backward(scorer(model, trial).sum())  # `score` probes a new model first

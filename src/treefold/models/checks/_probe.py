@@ -52,6 +52,8 @@ class Verdict:
     usual_balancing: bool = False
     ignores_padding: bool = True
     idle: tuple[str, ...] = ()  # name prefixes of the towers, such as vision, that text skips
+    images_are_probed: bool = False
+    image_obstacle: Obstacle | None = None
 
     def balancing_obstacle(self, model: Model) -> Obstacle | None:
         if not model.balances_experts or self.usual_balancing:
@@ -93,7 +95,7 @@ def _rows(model: Model) -> Tensor:
     }
     count = _PREFIX + _BRANCH * _BRANCHES + _LENGTH
     drawn = random.Random(0).sample(range(model.vocabulary), min(model.vocabulary, 2 * count))
-    ordinary = sorted(drawn, key=special.__contains__)
+    ordinary = [word for word in drawn if word not in special] or drawn
     ids = torch.tensor([ordinary[i % len(ordinary)] for i in range(count)])
     prefix, branches, other = ids.split([_PREFIX, _BRANCH * _BRANCHES, _LENGTH])
     forks = [torch.cat([prefix, branch]) for branch in branches.view(_BRANCH, _BRANCHES).T]

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from treefold.models._model import Model
-from treefold.models._obstacle import Obstacle
 from treefold.models._undo import restoring
 from treefold.models.checks._fingerprint import Place, settings
 from treefold.models.checks._probe import CHUNK, Verdict, probe
@@ -22,7 +21,7 @@ _REMEMBERED = 8  # enough for a model that alternates, as between policy and ref
 class History:
     verdicts: dict[Hashable, Verdict] = field(default_factory=dict)
     written: set[Place] = field(default_factory=set)  # by the forward pass itself, as a counter is
-    warned: set[Obstacle] = field(default_factory=set)
+    warned: set[object] = field(default_factory=set)
 
 
 _histories: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()
