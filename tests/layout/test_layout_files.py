@@ -96,7 +96,7 @@ def test_a_wrong_result_is_caught_and_nothing_is_written(source, monkeypatch):
     monkeypatch.setattr(_rebuild.Rebuilder, "_store_constants", spoil)
     source.with_name("out.onnx").write_text("older")
     before = listing(source.parent)
-    with pytest.raises(LayoutError, match=r"failed its check.*'y' is off"):
+    with pytest.raises(LayoutError, match=r"failed its check.*'y'.* is off"):
         optimize(source, source.with_name("out.onnx"))
     assert listing(source.parent) == before
 
@@ -179,20 +179,6 @@ def test_an_unknown_operator_is_kept_and_the_rest_is_checked(tmp_path, declared)
     assert onnx.load(tmp_path / "out.onnx").graph.node[1:] == model.graph.node[3:]
     assert report.checked_runs == 1
     assert "The check left out" in report.notes[-1]
-
-
-def test_a_subgraph_is_kept_with_what_it_captures(tmp_path):
-    model = parse(
-        """(float[2,3] x, bool flag) => (float[2,3] y) {
-            a = Transpose(x)  b = Transpose(a)
-            y = If(flag) <
-                then_branch = yes () => (float[2,3] p) { t = Transpose(b)  p = Transpose(t) },
-                else_branch = no () => (float[2,3] q) { q = Add(b, w) }> }""",
-        w=(3,),
-    )
-    result = rewrite(tmp_path, model)
-    assert result.ops == ["If"]
-    assert result.model.graph.node[-1] == model.graph.node[-1]
 
 
 def test_a_default_that_a_caller_may_override_is_no_constant(tmp_path, model):

@@ -21,6 +21,15 @@ Known known_after(const Node& node, const std::vector<Known>& known);
 
 Size multiply_adds(const Graph& graph, const Node& node);
 
+// Runtimes pack a MatMul's weight ahead of time only if it is one matrix. These are the elements
+// that a node must pack on each run, and as many as would slow the graph by about 1%.
+double packed_each_run(const Graph& graph, const Node& node, const std::vector<Known>& known);
+double affordable_packing(const Graph& graph, const std::vector<int64_t>& symbols);
+
+// How many plain copies of as many bytes take as long as this copy, whose input has this shape.
+// Runtimes move whole blocks quickly, and transpose matrices in tiles; the rest goes one by one.
+double slowness(const Node& copy, const Shape& input);
+
 // A sum of sizes, as a polynomial in (symbol - 1). If no coefficient is positive then the sum is
 // not, for any sizes from 1 up.
 class Sum {
@@ -38,17 +47,23 @@ struct Cost {
   std::map<std::string, int64_t> breaches;  // of each operator to avoid; "" for too high a rank
   int64_t copies = 0;
   Sum copied;   // bytes
+  Sum effort;   // the same, each times its slowness
   Sum written;  // bytes, by all operators
   Sum products;
+  double packed = 0;  // elements, on each run
 
   // `sign` is 1 for a node that comes and -1 for one that goes.
   void add(const Graph& graph, const Node& node, Known known, const Options& options, int64_t sign);
   void add(const Cost& other);
+  [[nodiscard]] bool mends_breach() const;
   [[nodiscard]] bool is_gain() const;
 };
 
 // A view is no breach: those of too high a rank go once their neighbours have.
 bool is_breach(const Graph& graph, const Node& node, const Options& options);
+
+// At these values of the symbols. Those past the end are 1.
+int64_t value_of(const Size& size, const std::vector<int64_t>& symbols);
 
 // A size as one number by which to choose between rewrites.
 double typical(const Size& size);

@@ -1,9 +1,10 @@
 """Walks over ONNX's messages."""
 
+import copy
 from collections.abc import Iterable, Iterator
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
 
 OWN_DOMAINS = ("", "ai.onnx")
 
@@ -12,8 +13,12 @@ def operator(node: NodeProto) -> str:
     return node.op_type if node.domain in OWN_DOMAINS else f"{node.domain}::{node.op_type}"
 
 
+def label(node: NodeProto) -> str:
+    return str(node.name or next(iter(node.output), ""))
+
+
 def describe(node: NodeProto) -> str:
-    return f"{node.op_type} '{node.name or next(iter(node.output), '')}'"
+    return f"{node.op_type} '{label(node)}'"
 
 
 def opsets(model: ModelProto) -> dict[str, int]:
@@ -26,6 +31,16 @@ def schema(node: NodeProto, versions: dict[str, int]) -> onnx.defs.OpSchema | No
         return onnx.defs.get_schema(node.op_type, versions.get(domain, 0), domain)
     except onnx.defs.SchemaError:
         return None
+
+
+def without_shape(found: TypeProto) -> TypeProto:
+    """Also for the tensors in a sequence or an optional."""
+    bare = inner = copy.deepcopy(found)
+    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, kind).elem_type
+    if kind == "tensor_type":
+        inner.tensor_type.ClearField("shape")
+    return bare
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -47,14 +62,15 @@ def input_names(graph: GraphProto) -> list[str]:
     return [value.name for value in graph.input if value.name not in stored]
 
 
+def free_names(graph: GraphProto) -> list[str]:
+    """The outer names that a subgraph reads."""
+    read = {name for node in graph.node for name in reads(node)}
+    read.update(value.name for value in graph.output)
+    return sorted(read - given(graph) - {name for node in graph.node for name in node.output})
+
+
 def captures(node: NodeProto) -> list[str]:
-    """The outer names that a node's subgraphs read."""
-    found: set[str] = set()
-    for graph in subgraphs(node):
-        read = {name for inner in graph.node for name in reads(inner)}
-        read.update(value.name for value in graph.output)
-        found |= read - given(graph) - {name for inner in graph.node for name in inner.output}
-    return sorted(found)
+    return sorted({name for graph in subgraphs(node) for name in free_names(graph)})
 
 
 def reads(node: NodeProto) -> list[str]:
@@ -66,6 +82,10 @@ def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
     for node in graph.node:
         for inner in subgraphs(node):
             yield from all_graphs(inner)
+
+
+def all_nodes(graph: GraphProto) -> list[NodeProto]:
+    return [node for scope in all_graphs(graph) for node in scope.node]
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
@@ -90,12 +110,12 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 
 class Names:
-    """Gives names that no tensor or node of a graph has, nor of its subgraphs."""
+    """Gives names that no tensor or node of these graphs has, nor of their subgraphs."""
 
-    def __init__(self, graph: GraphProto) -> None:
+    def __init__(self, *graphs: GraphProto) -> None:
         self._taken: set[str] = set()
         self._counts: dict[str, int] = {}
-        for scope in all_graphs(graph):
+        for scope in (inner for graph in graphs for inner in all_graphs(graph)):
             self._taken |= given(scope)
             self._taken.update(name for node in scope.node for name in (node.name, *node.output))
             self._taken.update(value.name for value in scope.value_info)
