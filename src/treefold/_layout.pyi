@@ -92,6 +92,9 @@ class Memory:
 class RewriteOptions:
     max_rank: int
     avoid: set[str]
+    keep: set[int]
+    exact: bool
+    symbols: list[int]
     operation_limit: int
 
 class Rewritten:
@@ -110,4 +113,6 @@ class Survey:
     multiply_adds: int
 
 def rewrite(graph: Graph, options: RewriteOptions, /) -> Rewritten: ...
-def survey(graph: Graph, unproved: set[int], explained: int, /) -> Survey: ...
+def survey(
+    graph: Graph, symbols: Sequence[int], unproved: set[int], explained: int, /
+) -> Survey: ...

@@ -9,6 +9,7 @@ add_library(treefold_layout_rewrite STATIC
   duplicates.cpp
   finish.cpp
   frame.cpp
+  fusion.cpp
   image_variants.cpp
   index_map.cpp
   layouts.cpp
@@ -22,8 +23,10 @@ add_library(treefold_layout_rewrite STATIC
   rewrite.cpp
   shape_operands.cpp
   signs.cpp
+  slices.cpp
   steps.cpp
   survey.cpp
   variant.cpp
+  views.cpp
 )
 target_link_libraries(treefold_layout_rewrite PUBLIC treefold_layout)

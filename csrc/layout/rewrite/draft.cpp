@@ -5,6 +5,9 @@
 
 #include "layout/operators.h"
 #include "layout/rewrite/copy_maps.h"
+#include "layout/rewrite/fusion.h"
+#include "layout/rewrite/regions.h"
+#include "layout/rewrite/views.h"
 
 namespace treefold::layout::rewrite {
 namespace {
@@ -22,6 +25,25 @@ std::vector<bool> read_in_full(const Graph& graph) {
   return read;
 }
 
+std::set<Symbol> symbols_of(const Graph& graph, TensorId tensor) {
+  std::set<Symbol> symbols;
+  if (tensor == kAbsent) return symbols;
+  for (const Size& size : graph.tensors[tensor].shape.value_or(Shape{}))
+    symbols.insert(size.symbols().begin(), size.symbols().end());
+  return symbols;
+}
+
+// Those that a Shape asks for, or that any node but a Pad writes.
+std::set<Symbol> wanted_symbols(const Graph& graph) {
+  std::set<Symbol> wanted;
+  for (const Node& node : graph.nodes) {
+    if (node.op == "Pad") continue;
+    for (const TensorId tensor : node.op == "Shape" ? node.inputs : node.outputs)
+      wanted.merge(symbols_of(graph, tensor));
+  }
+  return wanted;
+}
+
 }  // namespace
 
 Draft::Draft(const Graph& graph, Options options)
@@ -29,6 +51,7 @@ Draft::Draft(const Graph& graph, Options options)
       options_(std::move(options)),
       links_(graph.tensors.size()),
       originals_(static_cast<NodeId>(graph.nodes.size())),
+      spare_packing_(affordable_packing(graph, options_.symbols)),
       prover_(options_.operation_limit) {
   graph_.nodes.clear();
   for (const Tensor& tensor : graph.tensors)
@@ -49,27 +72,29 @@ Draft::Draft(const Graph& graph, Options options)
   for (const TensorId output : graph.outputs) expose(output);
   for (NodeId id = 0; id < originals_; ++id)
     if (may_have_effects(node(id))) count_use(id, 1);
-  expose_sources_of_symbols();
+  expose_sources_of_symbols(graph);
+  for (NodeId id = 0; id < originals_; ++id) {
+    if (!is_present(id) || is_view(id)) continue;
+    if (is_fusable(*this, id)) fusable_.insert(node(id).origin);
+    if (copies_integers(*this, id)) fusable_copies_.push_back(id);
+  }
 }
 
-// The first tensor with a symbol is where later nodes can read its value. A convolution or a
-// pooling may be rewritten even so, for whatever replaces it has the same sizes.
-void Draft::expose_sources_of_symbols() {
-  std::set<Symbol> seen;
+// The first tensor with a symbol is where later nodes can read its value. Its writer may be
+// rewritten even so if it hands on its sizes, or is a Pad whose size nothing else has or asks for.
+void Draft::expose_sources_of_symbols(const Graph& original) {
+  std::set<Symbol> unseen = wanted_symbols(original);
   const auto has_new_symbol = [&](TensorId tensor) {
-    const size_t before = seen.size();
-    for (const Size& size : graph_.tensors[tensor].shape.value_or(Shape{}))
-      seen.insert(size.symbols().begin(), size.symbols().end());
-    return seen.size() > before;
+    size_t found = 0;
+    for (const Symbol symbol : symbols_of(graph_, tensor)) found += unseen.erase(symbol);
+    return found > 0;
   };
   for (const TensorId input : graph_.inputs) has_new_symbol(input);
   for (NodeId id = 0; id < originals_; ++id) {
-    const Kind kind = kind_of(node(id));
     for (const TensorId output : node(id).outputs) {
       if (output == kAbsent || !is_needed(output) || !has_new_symbol(output)) continue;
-      if (kind != Kind::kConvolution && kind != Kind::kPooling) expose(output);
-      entries_[id]
-          .maps.emplace();  // a new Expand would have to be told the size that this one finds
+      if (!hands_on_sizes(node(id))) expose(output);
+      entries_[id].maps.emplace();  // a new Expand would have to be told the size that this finds
     }
   }
 }
@@ -160,7 +185,7 @@ bool Draft::attempt(const std::function<void()>& change) {
   const size_t claims = claims_.size();
   Cost outer = std::exchange(change_, {});
   bool kept = false;
-  ++depth_;
+  if (depth_++ == 0) first_attempted_ = static_cast<NodeId>(entries_.size());
   try {
     change();
     kept = change_.is_gain();
@@ -168,14 +193,73 @@ bool Draft::attempt(const std::function<void()>& change) {
     kept = false;
   }
   --depth_;
-  kept = kept && (depth_ > 0 || prove_claims());
+  kept = kept && (depth_ > 0 || (suits_runtimes() && prove_claims()));
   if (kept) outer.add(change_);
   for (; !kept && edits_.size() > edits; edits_.pop_back())
     set_writer(edits_.back().tensor, edits_.back().writer);
   if (!kept || depth_ == 0) claims_.resize(claims);
   if (depth_ == 0) edits_.clear();
+  if (depth_ == 0 && kept) {
+    std::erase_if(fusable_copies_, [this](NodeId id) { return !is_present(id); });
+    spare_packing_ = std::max(spare_packing_ - change_.packed, 0.0);
+  }
   change_ = depth_ > 0 ? std::move(outer) : Cost{};
   return kept;
+}
+
+// What the attempt's nodes read and write, with all views of those.
+std::set<TensorId> Draft::touched() const {
+  std::vector<TensorId> pending;
+  for (NodeId id = first_attempted_; id < std::ssize(entries_); ++id) {
+    if (!is_present(id)) continue;
+    pending.insert(pending.end(), entries_[id].reads.begin(), entries_[id].reads.end());
+    pending.push_back(node(id).outputs[0]);
+  }
+  std::set<TensorId> found;
+  while (!pending.empty()) {
+    const TensorId tensor = pending.back();
+    pending.pop_back();
+    if (!found.insert(tensor).second) continue;
+    for (const NodeId reader : readers(tensor))
+      if (is_view(reader)) pending.push_back(node(reader).outputs[0]);
+  }
+  return found;
+}
+
+// Runtimes copy quantised tensors as integers, and move their Transposes on. So such a copy may
+// go, or join others in fewer Transposes or Slices. Any other change is slower, or breaks a fusion.
+bool Draft::unfuses_copies() const {
+  if (std::ranges::all_of(fusable_copies_, [this](NodeId id) { return is_present(id); }))
+    return false;
+  for (NodeId id = first_attempted_; id < std::ssize(entries_); ++id) {
+    const Node& added = node(id);
+    if (!is_present(id) || kind_of(added) != Kind::kCopy) continue;
+    if (added.op == "Concat" || added.op == "Pad") continue;  // the model's own, in another layout
+    if (known(added.outputs[0]) != Known::kAtRunTime) continue;
+    if ((added.op != "Transpose" && added.op != "Slice") || change_.copies >= 0) return true;
+  }
+  return false;
+}
+
+bool Draft::suits_runtimes() const {
+  const auto is_unfused = [this](NodeId id) {
+    return id != kAbsent && is_present(id) && fusable_.contains(node(id).origin) &&
+           !is_fusable(*this, id);
+  };
+  const auto unfuses = [&](TensorId tensor) {
+    return is_unfused(writer(viewed(*this, tensor))) ||
+           std::ranges::any_of(readers(tensor), is_unfused);
+  };
+  const auto can_be_written = [this](TensorId tensor) {
+    const auto only_views = [&](NodeId id) { return is_view(id) && node(id).inputs[0] == tensor; };
+    const bool must_exist = is_exposed(tensor) || !std::ranges::all_of(readers(tensor), only_views);
+    return !must_exist || is_expressible(*this, tensor);
+  };
+  const std::set<TensorId> tensors = touched();
+  if (!std::ranges::all_of(tensors, can_be_written)) return false;
+  // What the user asks for comes before speed.
+  return change_.mends_breach() || (change_.packed <= spare_packing_ && !unfuses_copies() &&
+                                    std::ranges::none_of(tensors, unfuses));
 }
 
 bool Draft::prove_claims() {
@@ -213,8 +297,10 @@ void Draft::count_use(NodeId id, int32_t change) {
     Entry& entry = entries_[next];
     entry.needed_outputs += change;
     if (entry.needed_outputs != turning) continue;
-    if (depth_ > 0)
+    if (depth_ > 0) {
       change_.add(graph_, entry.node, known_after(entry.node, known_), options_, change);
+      change_.packed += change * packed_each_run(graph_, entry.node, known_);
+    }
     for (const TensorId input : entry.reads) {
       Links& links = links_[input];
       if (change > 0)
@@ -258,6 +344,11 @@ Expression Draft::expression(TensorId result, const std::vector<TensorId>& leave
 }
 
 bool may_have_effects(const Node& node) { return node.op.find("::") != std::string::npos; }
+
+bool hands_on_sizes(const Node& node) {
+  return kind_of(node) == Kind::kConvolution || kind_of(node) == Kind::kPooling ||
+         (node.op == "Slice" && node.origin != kAbsent);
+}
 
 void visit(NodeId start, const std::function<std::vector<NodeId>(NodeId)>& needs,
            std::set<NodeId>& seen, std::vector<NodeId>& order) {

@@ -73,7 +73,7 @@ class Draft {
                   bool swapped = false);  // both of these
 
   // Keeps the edits that `change` makes if they are a gain. Attempts may nest; the outermost also
-  // needs all claims proved.
+  // needs all claims proved, and a result that suits runtimes.
   bool attempt(const std::function<void()>& change);
 
   [[nodiscard]] int64_t proofs() const { return proofs_; }
@@ -103,10 +103,13 @@ class Draft {
 
   NodeId enter(Node node);
   void expose(TensorId tensor);
-  void expose_sources_of_symbols();
+  void expose_sources_of_symbols(const Graph& original);
   void count_use(NodeId id, int32_t change);
   void set_writer(TensorId tensor, NodeId id);
   [[nodiscard]] Expression expression(TensorId result, const std::vector<TensorId>& leaves) const;
+  [[nodiscard]] std::set<TensorId> touched() const;
+  [[nodiscard]] bool suits_runtimes() const;
+  [[nodiscard]] bool unfuses_copies() const;
   bool prove_claims();
 
   Graph graph_;
@@ -115,9 +118,13 @@ class Draft {
   std::deque<Links> links_;
   std::vector<Known> known_;
   NodeId originals_;
+  double spare_packing_;
+  std::vector<NodeId> fusable_copies_;  // those of the model that are still present
+  std::set<int32_t> fusable_;           // the origins of the operators that must stay so
 
   Cost change_;  // since the innermost attempt began
   std::vector<Edit> edits_;
+  NodeId first_attempted_ = 0;  // the first node that the outermost attempt added
   std::vector<Claim> claims_;
   int32_t depth_ = 0;
   Prover prover_;
@@ -128,6 +135,9 @@ class Draft {
 
 // A vendor's operator stays even if nothing reads its outputs.
 bool may_have_effects(const Node& node);
+
+// Whether any node that takes this one's place has the symbolic sizes that it finds.
+bool hands_on_sizes(const Node& node);
 
 // Appends to `order` the nodes that `start` needs, and then `start`. `needs` lists a node's own.
 void visit(NodeId start, const std::function<std::vector<NodeId>(NodeId)>& needs,

@@ -11,6 +11,9 @@ bool merge_duplicates(Draft& draft);
 // Replaces each region of copies by the cheapest that has the same relations.
 bool compose_copies(Draft& draft);
 
+// Makes one Slice of two along different axes, where a symbolic size keeps them out of a region.
+bool merge_slices(Draft& draft);
+
 // Takes a Neg out from between the parts of one tensor, and puts it in the factor that follows.
 bool move_signs(Draft& draft);
 
@@ -19,6 +22,9 @@ bool absorb_pads(Draft& draft);
 
 // Lets an operator broadcast an operand, where a copy repeated it.
 bool absorb_repeats(Draft& draft);
+
+// Turns a slow copy into SpaceToDepth, where its reader can take the channels in that order.
+bool absorb_block_orders(Draft& draft);
 
 // Where only parts of a result are read, computes each part on its own, from part of the weights.
 bool narrow_writers(Draft& draft);

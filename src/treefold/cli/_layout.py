@@ -41,6 +41,13 @@ def layout(
             help="Fix a symbolic size (batch=1) or an input's shape (x=1,3,224,224). Repeatable.",
         ),
     ] = None,
+    typical: Annotated[
+        _Many,
+        typer.Option(
+            metavar="NAME=SIZES",
+            help="Count and weigh at these sizes, written as for --shape. They stay symbolic.",
+        ),
+    ] = None,
     max_rank: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Leave no tensor with more than N axes.")
     ] = None,
@@ -56,6 +63,25 @@ def layout(
         _Many,
         typer.Option(metavar="OP,OP", help="Operators never to add, and to replace if possible."),
     ] = None,
+    keep: Annotated[
+        _Many,
+        typer.Option(
+            metavar="NODE",
+            help="Leave this node alone: its name or its output's, with * for any text. "
+            "Repeatable.",
+        ),
+    ] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Make only the rewrites that keep every bit.")
+    ] = False,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="INPUTS.npz",
+            readable=False,
+            help="Check on these arrays, named as the inputs are, not on random ones. Repeatable.",
+        ),
+    ] = None,
     no_check: Annotated[
         bool, typer.Option("--no-check", help="Do not compare the models in ONNX Runtime.")
     ] = False,
@@ -64,7 +90,7 @@ def layout(
     as_json: Json = False,
 ) -> None:
     """Remove the copies from an ONNX model."""
-    sizes = _parse_shapes(shape or [])
+    sizes, usual = _parse_shapes("--shape", shape), _parse_shapes("--typical", typical)
     avoided = [name for text in avoid or [] for name in text.replace(",", " ").split()]
     with working() as status:
         with status.doing("Loading"):
@@ -72,7 +98,7 @@ def layout(
         request = _layout_plan.request(target, plan, model, output)
         if request and channels_last and not output:
             raise UserError("a plan for --channels-last is that of the new model: add -o OUT.onnx")
-        options, planned = _optimize.rewrite_options(max_rank, avoided), None
+        options, planned = _optimize.rewrite_options(max_rank, avoided, exact), None
         if request and not channels_last:  # first, so that a refusal leaves no output behind
             planned = _layout_plan.run(request, model, sizes, status)
         report = _optimize.run(
@@ -82,6 +108,9 @@ def layout(
             channels_last=channels_last or [],
             options=options,
             check=not no_check,
+            inputs=inputs or [],
+            keep=keep or [],
+            typical=usual,
             doing=status.doing,
         )
         if request and output and channels_last:
@@ -93,31 +122,35 @@ def layout(
         show(*_as_text(report, output), *(planned.as_text() if planned else []))
 
 
-def _parse_shapes(texts: list[str]) -> dict[str, list[int]]:
+def _parse_shapes(option: str, texts: _Many) -> dict[str, list[int]]:
     sizes: dict[str, list[int]] = {}
-    for text in texts:
+    for text in texts or []:
         match = re.fullmatch(
             r"\s*(.+?)\s*[=:]\s*[\[(]?\s*(\d{1,12}(?:\s*[,x]\s*\d{1,12})*)[\s,\])]*", text
         )
         if not match or "=" in match[1]:
             raise UserError(
-                f"--shape takes one NAME=SIZES, like batch=1 or x=1,3,8,8, not '{text}'"
+                f"{option} takes one NAME=SIZES, like batch=1 or x=1,3,8,8, not '{text}'"
             )
         numbers = [int(number) for number in re.findall(r"\d+", match[2])]
         if sizes.setdefault(match[1], numbers) != numbers:
-            raise UserError(f"--shape gives '{match[1]}' twice")
+            raise UserError(f"{option} gives '{match[1]}' twice")
     return sizes
 
 
 def _as_text(report: "Report", output: Path | None) -> list[RenderableType]:
     checked = "no"
     if report.checked_runs:
+        difference = f"largest relative difference {report.largest_difference:.1g}"
         checked = (
-            f"{counted(report.checked_runs, 'run')} in ONNX Runtime; "
-            f"largest relative difference {report.largest_difference:.1g}"
+            f"{counted(report.checked_runs, 'run')} in ONNX Runtime, "
+            f"{counted(report.checked_tensors, 'tensor')}; "
+            + (difference if report.largest_difference else "all equal")
         )
     left = ", ".join(f"{count:,} {op}" for op, count in report.not_avoided.items())
+    sizes = "  ".join(f"{name}={','.join(map(str, shape))}" for name, shape in report.sizes.items())
     lines = [
+        *([("Counted at", f"{sizes}  (--typical sets these)")] if sizes else []),
         ("Proved", f"{counted(report.proofs, 'step')}, by isl"),
         ("Checked", checked),
         *([("Not avoided", left)] if left else []),
