@@ -70,7 +70,7 @@ def test_the_mean_gradient_is_the_unfolded_one():
         found = gradients(model, weighted(logprobs()))
         return torch.cat([x.flatten() for x in found.values()])
 
-    count = 200
+    count = 500
     ours = torch.stack([gradient(folded, seed) for seed in range(count)])
     theirs = torch.stack([gradient(unfolded, count + seed) for seed in range(count)])
     error = ((ours.var(0) + theirs.var(0)).sum() / count).sqrt()
