@@ -16,6 +16,7 @@ from trl_runs import (
     assert_folds_alike,
     assert_same,
     both,
+    break_entropy_ties,
     distinct_tokens,
     fresh_accelerate,
     prompts,
@@ -100,7 +101,8 @@ def test_the_old_policy_and_reference_passes_are_folded(model, tmp_path):
 
 
 def test_top_entropy_quantile_takes_one_more_forward_pass(model, tmp_path):
-    _, folded = assert_folds_alike(model, tmp_path, top_entropy_quantile=0.3, entropy_coef=0.1)
+    options = {"top_entropy_quantile": 0.3, "entropy_coef": 0.1}
+    _, folded = assert_folds_alike(model, tmp_path, setup=break_entropy_ties, **options)
     assert folded.trained == folded.distinct_tokens() < folded.scored
 
 

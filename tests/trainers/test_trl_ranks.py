@@ -17,6 +17,7 @@ from trl_runs import (
     assert_folds_alike,
     assert_same,
     both,
+    break_entropy_ties,
     create,
     fresh_accelerate,
     prompts,
@@ -113,7 +114,9 @@ def check_ddp(model, folder):
     adapter = {"peft_config": peft.LoraConfig(r=4, target_modules="all-linear")}
     # A group lies on both ranks, and the loss talks to the other rank in the middle.
     spread = {"num_generations": 16, "top_entropy_quantile": 0.5, "gradient_checkpointing": False}
-    assert_folds_alike(model, folder, arguments=adapter, **OFF_POLICY, **spread)
+    assert_folds_alike(
+        model, folder, arguments=adapter, setup=break_entropy_ties, **OFF_POLICY, **spread
+    )
 
 
 def check_fsdp2(model, tied, folder):

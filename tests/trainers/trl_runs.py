@@ -199,6 +199,17 @@ def _watch(run):
         run.trainer.rollout_func = record
 
 
+def break_entropy_ties(trainer):
+    """Rows that begin alike have equal entropies, and in TRL rounding picks which of them pass."""
+    own = trainer.get_high_entropy_mask
+
+    def nudged(entropies, mask, threshold):
+        rows = torch.arange(len(mask)) + len(mask) * trainer.accelerator.process_index
+        return own(entropies + 1e-3 * rows[:, None].to(entropies), mask, threshold)
+
+    trainer.get_high_entropy_mask = nudged
+
+
 def assert_same(stock, folded, tolerance=1e-4, ignoring=()):
     """Every logged figure but the timings, and the weights, which must have moved."""
     ignored = ("time", "per_second", "treefold", *ignoring)
