@@ -51,7 +51,8 @@ int32_t outside_of(std::span<const int32_t> whole, int32_t begin, int32_t end) {
   return *(next - 1) > begin ? *(next - 1) : *next;
 }
 
-// The same tokens, with every run that exceeds the budget cut into parts as equal as `whole` allows.
+// The same tokens, with every run that exceeds the budget cut into parts as equal as `whole`
+// allows.
 Forest without_long_runs(const Forest& forest, int32_t budget, std::span<const int32_t> whole) {
   std::vector<RunShape> shapes;
   std::vector<int32_t> last_part;

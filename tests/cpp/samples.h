@@ -32,6 +32,7 @@ struct Sample {
   int32_t context;
   int32_t window;
   std::vector<TileShape> tiles;
+  // NOLINTNEXTLINE(readability-redundant-member-init): GCC then lets a sample leave it out
   std::vector<TwoWaySpan> two_way = {};
 };
 
