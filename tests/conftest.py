@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 from hypothesis import settings
@@ -10,6 +12,15 @@ settings.load_profile("treefold")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def compilable_checkpoints():
+    """With `kernels` installed, attention sets a global, so no checkpoint compiles whole."""
+    with torch._dynamo.config.patch(
+        skip_fwd_side_effects_in_bwd_under_checkpoint=find_spec("kernels") is not None
+    ):
+        yield
 
 
 @pytest.fixture

@@ -281,6 +281,7 @@ def test_module_that_attends_twice():
     ("how", "reentrant"),
     [("forward", None), ("in place", True), ("wrapped", False)],
 )
+@pytest.mark.usefixtures("compilable_checkpoints")
 def test_one_compiled_graph_serves_every_layer_and_piece(how, reentrant):
     torch.compiler.reset()
     graphs = []
@@ -302,7 +303,8 @@ def test_one_compiled_graph_serves_every_layer_and_piece(how, reentrant):
     reference = build("qwen3")
     for seed in range(2):
         assert_same_update(model, *pad(rollouts(seed)), 11, reference)
-    assert len(graphs) == (2 if reentrant else 1)  # the first pass of that kind has no gradients
+    # Outside the graph, a reentrant checkpoint's first pass has no gradients.
+    assert len(graphs) == (2 if reentrant and "checkpoint" not in graphs[0].code else 1)
 
 
 class PeakMemory(TorchDispatchMode):

@@ -241,6 +241,7 @@ def test_delta_rule_reads_the_convolutions_output_in_place():
         ("falcon_h1", "forward", 11),
     ],
 )
+@pytest.mark.usefixtures("compilable_checkpoints")
 def test_one_compiled_graph_serves_every_layer_and_forest(family, how, max_tokens):
     torch.compiler.reset()
     graphs = []

@@ -200,6 +200,7 @@ def test_failure_in_a_recomputation_leaves_nothing_behind(launches):
 
 
 @pytest.mark.parametrize("how", ["forward", "with its checkpoint"])
+@pytest.mark.usefixtures("compilable_checkpoints")
 def test_one_graph_serves_every_layer_and_batch(how, launches):
     torch.compiler.reset()
     model, graphs = checkpointed(), []
@@ -218,9 +219,11 @@ def test_one_graph_serves_every_layer_and_batch(how, launches):
     assert launches_of_an_exact_update(model, plain(), launches, batches) == 2 * LAYERS
     assert len(graphs) == 1
     assert launches_of_an_exact_update(model, plain(), launches, keep=False) == 2 * LAYERS
-    assert len(graphs) == (1 if how == "forward" else 2)
+    # Later versions of Transformers checkpoint inside `forward`.
+    assert len(graphs) == (2 if "checkpoint" in graphs[0].code else 1)
 
 
+@pytest.mark.usefixtures("compilable_checkpoints")
 def test_compiled_model(launches):
     torch.compiler.reset()
     model = torch.compile(checkpointed(num_hidden_layers=1), backend="aot_eager")

@@ -235,6 +235,7 @@ def graphs():
 
 
 @pytest.mark.parametrize("how", ["forward", "in place", "wrapped"])
+@pytest.mark.usefixtures("compilable_checkpoints")
 def test_compiled_layers_have_no_graph_break(how, graphs):
     model = build("qwen3", num_hidden_layers=1).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -268,3 +269,16 @@ def test_compiled_model(graphs):
     ids = torch.tensor(rollouts()[:1])
     with torch.no_grad():
         torch.testing.assert_close(compiled(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+def test_a_graph_break_in_a_checkpointed_layer(family, keep, graphs):
+    model, reference, (ids, mask) = build(family).train(), build(family), pad(rollouts())
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for layer in model.model.layers:
+        layer.mlp.forward = torch.compiler.disable(layer.mlp.forward)
+    compiled = torch.compile(model, backend=graphs)
+    scores = treefold.score(compiled, ids, mask, strict=True, keep_attention=keep)
+    theirs = gradients(reference, weighted(row_by_row(reference, ids, mask)[0]))
+    assert_same_gradients(gradients(model, weighted(scores.logprobs)), theirs)

@@ -59,15 +59,23 @@ def _checkpoint(
     *args: Any,
     **kw: Any,
 ) -> Any:
-    if torch.compiler.is_compiling():  # the recomputation is then part of the compiled graph
-        if keep and "context_fn" not in getattr(own, "keywords", ()):
-            kw["context_fn"] = keeping_contexts
-        return own(layer, *args, **kw)
-    kept = KeepingLayer(layer) if keep else layer
+    if keep and not torch.compiler.is_compiling():
+        layer = KeepingLayer(layer)
+    elif keep and "context_fn" not in getattr(own, "keywords", ()):
+        kw["context_fn"] = keeping_contexts
 
-    @restoring
     def run(*args: Any, **keywords: Any) -> Any:
-        with overriding(mixers):
-            return kept(*args, **keywords)
+        # Asked anew: a graph break in the layer makes the whole checkpoint run uncompiled.
+        if torch.compiler.is_compiling():  # the recomputation is then part of the compiled graph
+            return layer(*args, **keywords)
+        return _call_with(mixers, layer, args, keywords)
 
     return own(run, *args, **kw)
+
+
+@restoring
+def _call_with(
+    mixers: list[Override], layer: Callable[..., Any], args: Any, keywords: dict[str, Any]
+) -> Any:
+    with overriding(mixers):
+        return layer(*args, **keywords)
