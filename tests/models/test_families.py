@@ -12,7 +12,7 @@ import treefold
 
 CAUSES = {
     "bloom": "attention interface",
-    "falcon": "attention",  # which skips the interface or, in later versions, gets no keywords
+    "mpt": "attention interface",
     "jamba": "mixes tokens",
     "llama4_text": "chunked",
     "minimax": "mixes tokens",

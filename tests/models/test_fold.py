@@ -213,6 +213,9 @@ def test_images(family):
     encoded = tiny_vision.count_encoded(folded, family)
     assert_same(stock, folded, inputs)
     assert encoded == [2]
+    if "image_outputs" in (outputs := folded(**inputs)):
+        with pytest.raises(AttributeError, match="use get_image_features"):
+            _ = outputs.image_outputs.pooler_output
     with torch.no_grad():
         assert_same_decoding(stock, folded, tiny_vision.process(family, TEXTS, "left"))
 
@@ -351,15 +354,27 @@ def test_generate_prefills_equal_rows_once(family, beams):
     assert calls[:2] == [(len(ROWS) - 1, inputs["input_ids"].shape[1]), (3 * len(ROWS), 1)]
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4", "idefics3"])
 def test_generate_tells_rows_apart_by_their_images(family):
-    stock, folded, _ = pair(tiny_vision.build(family), strict=True)
+    stock, folded, calls = pair(tiny_vision.build(family), strict=True)
     encoded = tiny_vision.count_encoded(folded, family)
     inputs = tiny_vision.process(family, ["1A2", "1B2", "1A2", "1B2", "3"])
     options = {"num_return_sequences": 1, "suppress_tokens": [93, 94, 95, 96]}
     theirs, ours = (generated(model, inputs, **options) for model in (stock, folded))
     assert all(map(torch.equal, ours, theirs))
-    assert encoded == [2]
+    assert calls[0][0] == 3
+    generate_encodes = "mm_encoder_outputs" in inspect.signature(stock.forward).parameters
+    assert encoded == [4 if generate_encodes else 2]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+def test_generate_in_training_mode_with_checkpointing(family):
+    model = build(family).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    stock, folded, _ = pair(model, strict=True)
+    inputs, options = batch("left"), {"max_new_tokens": 1}
+    theirs, ours = (generated(model, inputs, **options) for model in (stock, folded))
+    assert all(map(torch.equal, ours, theirs))
 
 
 def test_generate_with_a_static_cache_or_none():

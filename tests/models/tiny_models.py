@@ -83,7 +83,7 @@ HYBRIDS = {
 }
 INEXACT = {
     "bloom": {},
-    "falcon": {},
+    "mpt": {},
     "llama4_text": _LLAMA | _EXPERTS | {"intermediate_size_mlp": 48},
     "jamba": _LLAMA | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},  # Mamba-1
     "minimax": _LLAMA | _EXPERTS | {"layer_types": ["linear_attention", "full_attention"]},

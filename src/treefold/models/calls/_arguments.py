@@ -103,7 +103,7 @@ def read_arguments(model: Backbone, given: Mapping[str, Any]) -> Arguments:
         {name: given[name] for name in BOUNDARIES if given.get(name) is not None},
         media,
         {name: given[name] for name in _OUTPUTS if given.get(name) is not None},
-        bool(caches) and not any(recomputes),
+        bool(caches) and not (torch.is_grad_enabled() and any(recomputes)),
     )
 
 
@@ -140,6 +140,8 @@ def parameters_of(module: nn.Module) -> tuple[str, ...]:
 
 
 def _is_default(value: object, default: object) -> bool:
+    if isinstance(value, dict):
+        return not value
     return value is None or (isinstance(value, int | str | list) and value == default)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-CACHES = "past_key_values", "cache_params"  # the names of the argument, and of the output
+CACHES = "cache", "past_key_values", "cache_params"  # the names of the argument, and of the output
 
 
 def has_content(cache: Any) -> bool:

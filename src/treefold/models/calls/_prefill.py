@@ -5,7 +5,7 @@ kind of layer keeps its state as it always does.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from treefold.models.calls._arguments import Arguments, refuse
 from treefold.models.calls._backbone import Backbone
+from treefold.models.calls._encoded import ENCODED, Encoded
 from treefold.models.calls._spread import Spread
 from treefold.models.plan import TOKEN_TYPES, Rows
 
@@ -22,6 +23,7 @@ class Prefill:
     arguments: Arguments
     cache: Any
     rows: Rows
+    encoded: Encoded | None
     distinct: Tensor  # the numbers of the rows that run
     same_as: Tensor  # for each row, an index into those
 
@@ -43,6 +45,10 @@ class Prefill:
         if images is not None:
             order = images.in_order(self.rows.tokens_of(self.distinct))
             own |= images.family.join([images.distinct[n] for n in order], model.device)
+        if self.encoded is not None:
+            own[ENCODED] = self.encoded.of_rows(self.distinct)
+        if "logits_to_keep" in given:  # or Gemma 4 returns the last states alone
+            own["logits_to_keep"] = 0
 
         backbone: Any = model.outermost
         deltas = getattr(backbone, "rope_deltas", None)  # Qwen's, one a row, noted for decoding
@@ -65,9 +71,14 @@ def read_prefill(model: Backbone, arguments: Arguments, cache: Any) -> Prefill:
         refuse(f"a call fills a {type(cache).__name__}", "pass a new DynamicCache, or none")
     if arguments.boundaries:
         refuse("a call fills a cache from a padding-free batch")
-    real = arguments.real
+    real, media, encoded = arguments.real, dict(arguments.media), None
+    if outputs := media.pop(ENCODED, None):
+        encoded = Encoded(outputs, arguments.ids.eq(model.placeholder or -1))
+        arguments = replace(arguments, media=media)
     rows = arguments.rows(model, real.flatten().nonzero()[:, 0], real.sum(1).tolist())
     columns = [arguments.ids.long().masked_scatter(real, torch.cat(rows.keys())), real]
+    if encoded is not None:
+        columns.append(encoded.keys)
     if arguments.positions is not None:
         columns += arguments.positions.reshape(-1, *real.shape)
     columns += [arguments.media[name].cpu() for name in TOKEN_TYPES if name in arguments.media]
@@ -75,7 +86,7 @@ def read_prefill(model: Backbone, arguments: Arguments, cache: Any) -> Prefill:
     contents = [row.tobytes() for row in torch.cat(columns, 1).numpy()]
     first = {content: row for row, content in reversed(list(enumerate(contents)))}
     distinct, same_as = torch.tensor([first[x] for x in contents]).unique(return_inverse=True)
-    return Prefill(arguments, cache, rows, distinct, same_as)
+    return Prefill(arguments, cache, rows, encoded, distinct, same_as)
 
 
 def count_images(rows: Rows) -> int:

@@ -1,6 +1,6 @@
 """From the tokens that a call computed to the slots of the caller's batch."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -11,6 +11,16 @@ from treefold.models.calls._backbone import Backbone
 
 _OF_TOKENS = "last_hidden_state", "hidden_states", "router_logits"
 FIELDS = *_OF_TOKENS, "image_hidden_states", "rope_deltas"
+
+
+class _NoImageOutputs:
+    """In place of the tower's outputs, which it made for the distinct images alone."""
+
+    def to_tuple(self) -> "_NoImageOutputs":
+        return self  # indexing the outputs by number calls this
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"image_outputs: a folded call has no {name}; use get_image_features")
 
 
 class Spread:
@@ -35,6 +45,8 @@ class Spread:
         fields = {name: spread(outputs[name]) for name in _OF_TOKENS if name in outputs}
         if "image_hidden_states" in outputs:
             fields["image_hidden_states"] = self._features(outputs.image_hidden_states, images)
+        if "image_outputs" in outputs:
+            fields["image_outputs"] = _NoImageOutputs()
         for name, x in fields.items():
             outputs[name] = x
         return outputs

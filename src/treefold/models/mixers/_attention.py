@@ -182,6 +182,12 @@ class _Mask:
         )
         self.is_chunked = local_size is not None and (local_size != window or window == chunk)
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "_Mask":
+        """Gemma 4 cuts its masks to the tokens whose logits are kept, which here are all."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            self.__torch_function__()
+        return self
+
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(

@@ -16,7 +16,8 @@ from treefold.models.plan._images import Images, find_distinct, place
 # A model takes these, but they do not describe a batch.
 _NOT_MEDIA = {
     *("self", "args", "kwargs", "input_ids", "attention_mask", "position_ids", "inputs_embeds"),
-    *("labels", "past_key_values", "use_cache", "cache_position", "logits_to_keep", "return_dict"),
+    *("cache", "past_key_values", "use_cache", "cache_position"),
+    *("labels", "logits_to_keep", "return_dict"),
 }
 
 
