@@ -377,6 +377,31 @@ def test_generate_in_training_mode_with_checkpointing(family):
     assert all(map(torch.equal, ours, theirs))
 
 
+@pytest.mark.parametrize("modes", [(True, False), (False, True)], ids=str)
+def test_each_mode_of_a_checkpointed_model_has_its_own_cache(modes):
+    model = build("qwen3")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    stock, folded, _ = pair(model, strict=True)
+    for training in modes:
+        with torch.no_grad():
+            assert_same(stock.train(training), folded.train(training), batch())
+
+
+def test_encoded_images_beside_their_grids_run_as_before():
+    stock, folded, _ = pair(tiny_vision.build("qwen3_vl"))
+    if "mm_encoder_outputs" not in inspect.signature(stock.forward).parameters:
+        pytest.skip("this version of Transformers takes only pixels")
+    inputs = tiny_vision.process("qwen3_vl", ["1A2", "1A2", "1a2"])
+    features = stock.get_image_features(inputs.pop("pixel_values"), inputs["image_grid_thw"])
+    inputs["mm_encoder_outputs"] = {"image": features}
+    with torch.no_grad(), pytest.warns(UserWarning, match="treefold runs .*mm_encoder_outputs"):
+        theirs, ours = (
+            model(**inputs, cache=transformers.DynamicCache(config=model.config)).logits
+            for model in (stock, folded)
+        )
+    assert torch.equal(ours, theirs)
+
+
 def test_generate_with_a_static_cache_or_none():
     stock, folded, _ = pair(build("qwen3"))
     inputs = batch("left")

@@ -37,7 +37,8 @@ class Arguments:
     boundaries: dict[str, Any]
     media: dict[str, Any]  # whatever else might change the result
     outputs: dict[str, Any]  # the flags that ask for more of them
-    caches: bool  # whether the model would return a cache
+    caches: bool  # whether the model may return a cache
+    recomputes: bool  # whether it trains with checkpoints; without gradients, some versions cache
 
     @property
     def real(self) -> Tensor:
@@ -95,7 +96,7 @@ def read_arguments(model: Backbone, given: Mapping[str, Any]) -> Arguments:
     }
     caches = given.get("use_cache")
     caches = getattr(model.config, "use_cache", False) if caches is None else caches
-    recomputes = (vars(m).get("gradient_checkpointing") and m.training for m in model.modules)
+    recomputes = any(vars(m).get("gradient_checkpointing") and m.training for m in model.modules)
     return Arguments(
         ids.cpu(),
         mask,
@@ -103,7 +104,8 @@ def read_arguments(model: Backbone, given: Mapping[str, Any]) -> Arguments:
         {name: given[name] for name in BOUNDARIES if given.get(name) is not None},
         media,
         {name: given[name] for name in _OUTPUTS if given.get(name) is not None},
-        bool(caches) and not (torch.is_grad_enabled() and any(recomputes)),
+        bool(caches) and not (torch.is_grad_enabled() and recomputes),
+        recomputes,
     )
 
 

@@ -23,6 +23,7 @@ class Layout(NamedTuple):
     has_mask: bool
     has_positions: bool
     caches: bool
+    recomputes: bool
     pads_left: bool
     has_holes: bool  # padding between tokens
     jumps: bool  # given positions that are not consecutive
@@ -71,6 +72,7 @@ def read_batch(model: Backbone, arguments: Arguments) -> Batch:
         has_mask=arguments.mask is not None,
         has_positions=given is not None,
         caches=arguments.caches,
+        recomputes=arguments.recomputes,
         pads_left=bool(columns[begins].any()),
         has_holes=bool((slots.diff() != 1)[~begins[1:]].any()),
         jumps=given is not None and bool((breaks & ~restarts).any()),

@@ -15,7 +15,7 @@ from treefold.models.calls._arguments import Arguments, refuse
 from treefold.models.calls._backbone import Backbone
 from treefold.models.calls._encoded import ENCODED, Encoded
 from treefold.models.calls._spread import Spread
-from treefold.models.plan import TOKEN_TYPES, Rows
+from treefold.models.plan import TOKEN_TYPES, Rows, family_of
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,6 @@ class Prefill:
             own |= images.family.join([images.distinct[n] for n in order], model.device)
         if self.encoded is not None:
             own[ENCODED] = self.encoded.of_rows(self.distinct)
-        if "logits_to_keep" in given:  # or Gemma 4 returns the last states alone
-            own["logits_to_keep"] = 0
 
         backbone: Any = model.outermost
         deltas = getattr(backbone, "rope_deltas", None)  # Qwen's, one a row, noted for decoding
@@ -72,8 +70,8 @@ def read_prefill(model: Backbone, arguments: Arguments, cache: Any) -> Prefill:
     if arguments.boundaries:
         refuse("a call fills a cache from a padding-free batch")
     real, media, encoded = arguments.real, dict(arguments.media), None
-    if outputs := media.pop(ENCODED, None):
-        encoded = Encoded(outputs, arguments.ids.eq(model.placeholder or -1))
+    if media.keys() - TOKEN_TYPES == {ENCODED} and family_of(model):
+        encoded = Encoded(media.pop(ENCODED), arguments.ids.eq(model.placeholder or -1))
         arguments = replace(arguments, media=media)
     rows = arguments.rows(model, real.flatten().nonzero()[:, 0], real.sum(1).tolist())
     columns = [arguments.ids.long().masked_scatter(real, torch.cat(rows.keys())), real]

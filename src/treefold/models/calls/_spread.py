@@ -73,6 +73,8 @@ class Spread:
             return self.rows(x).flatten(0, 1)
         if x.shape[1:3] == shape:  # Gemma 3n keeps several streams
             return torch.stack([self._tokens(stream) for stream in x])
+        if x.ndim == 3 and len(x) == shape[0]:  # Gemma 4 may compute the last tokens alone
+            return self._tokens(pad(x, (0, 0, shape[1] - x.shape[1], 0)))[:, -x.shape[1] :]
         raise RuntimeError(f"model: an output of shape {list(x.shape)} has no axis of tokens")
 
     def rows(self, x: Tensor) -> Tensor:
