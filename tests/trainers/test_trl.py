@@ -30,17 +30,6 @@ from treefold import _core
 from treefold.trl import GRPOTrainer
 
 
-@pytest.fixture(autouse=True)
-def _fresh():
-    with fresh_accelerate():
-        yield
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"))
-
-
 @pytest.mark.usefixtures("without_spot_check")
 def test_long_prompts_reach_the_same_weights_with_each_token_computed_once(tmp_path):
     model = save_model(tmp_path / "model", num_hidden_layers=2)

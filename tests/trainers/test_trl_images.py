@@ -9,18 +9,12 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from trl_runs import assert_folds_alike, assert_same, both, fresh_accelerate, train
+from trl_runs import assert_folds_alike, assert_same, both, train
 
 from treefold.trl import GRPOTrainer
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "trl_grpo_images.py"))
 QUESTION = [{"role": "user", "content": "which colour " * 4}]
-
-
-@pytest.fixture(autouse=True)
-def _fresh():
-    with fresh_accelerate():
-        yield
 
 
 @pytest.fixture

@@ -13,8 +13,6 @@ from trl_runs import (
     assert_same,
     both,
     distinct_tokens,
-    fresh_accelerate,
-    save_model,
     tokenizer,
     train,
 )
@@ -22,17 +20,6 @@ from trl_runs import (
 import treefold.trl
 
 LORA = {"peft_config": peft.LoraConfig(r=4, target_modules="all-linear")}
-
-
-@pytest.fixture(autouse=True)
-def _fresh():
-    with fresh_accelerate():
-        yield
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"))
 
 
 def count_embedded(model):

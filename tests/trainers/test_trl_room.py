@@ -3,24 +3,13 @@
 import pytest
 import torch
 import trl
-from trl_runs import LONG_PROMPTS, assert_same, create, fresh_accelerate, prompts, save_model, train
+from trl_runs import LONG_PROMPTS, assert_same, create, fresh_accelerate, prompts, train
 
 from treefold.trainers.trl import _room
 from treefold.trl import GRPOTrainer
 
 WEIGHTS, PER_TOKEN = 10**6, 1000  # bytes
 OPTIONS = LONG_PROMPTS | {"data": prompts(6, 40)}
-
-
-@pytest.fixture(autouse=True)
-def _fresh():
-    with fresh_accelerate():
-        yield
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")

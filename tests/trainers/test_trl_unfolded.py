@@ -14,7 +14,6 @@ from trl_runs import (
     assert_same,
     both,
     create,
-    fresh_accelerate,
     save_model,
     train,
 )
@@ -22,12 +21,6 @@ from trl_runs import (
 from treefold.models import TOKEN_TYPES
 from treefold.trainers.trl import _obstacles, _rows
 from treefold.trl import GRPOTrainer
-
-
-@pytest.fixture(autouse=True)
-def _fresh():
-    with fresh_accelerate():
-        yield
 
 
 def assert_unfolded(cause, model, folder, **options):
