@@ -38,7 +38,7 @@ class Arguments:
     media: dict[str, Any]  # whatever else might change the result
     outputs: dict[str, Any]  # the flags that ask for more of them
     caches: bool  # whether the model may return a cache
-    recomputes: bool  # whether it trains with checkpoints; without gradients, some versions cache
+    recomputes: bool  # asked to cache, it trains with checkpoints; versions differ in what it does
 
     @property
     def real(self) -> Tensor:
@@ -96,7 +96,9 @@ def read_arguments(model: Backbone, given: Mapping[str, Any]) -> Arguments:
     }
     caches = given.get("use_cache")
     caches = getattr(model.config, "use_cache", False) if caches is None else caches
-    recomputes = any(vars(m).get("gradient_checkpointing") and m.training for m in model.modules)
+    recomputes = bool(caches) and any(
+        vars(m).get("gradient_checkpointing") and m.training for m in model.modules
+    )
     return Arguments(
         ids.cpu(),
         mask,
