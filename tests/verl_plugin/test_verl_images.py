@@ -62,7 +62,7 @@ def train(folder, family, steps, *job):
         rows = rollouts(family, model, prompts[dist.get_rank()])
         data = batch(rows, compute_loss=False)
         scores = worker.compute_log_prob(data)["log_probs"]
-        old = response_from_nested(scores, data["response_mask"]).unbind()
+        old = response_from_nested(scores, data["response_mask"].cpu()).unbind()
         rows = [row | {"old_log_probs": x} for row, x in zip(rows, old, strict=True)]
         output = worker.update_actor(batch(rows, global_batch_size=18, mini_batch_size=18))
         metrics = tu.get(output, "metrics")
@@ -80,7 +80,7 @@ def check_actor(folder, family, jobs):
     assert all(norm > 0.1 for _, norm in stock[0])
     for job in jobs:
         folded, saving = train(folder, family, steps, *settings(*job), ON)
-        torch.testing.assert_close(folded, stock, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(folded, stock, rtol=1e-4, atol=1e-4, check_device=False)
         assert saving > 1.4
 
 
@@ -100,6 +100,14 @@ FSDP1 = ("actor.strategy=fsdp", "actor.ppo_max_token_len_per_gpu=30")
 def test_steps_reach_stock_s_weights(family, jobs, tmp_path):
     save_model(tiny_vision.build(family), tmp_path)
     on_two_ranks(check_actor, "cpu", tmp_path, tmp_path, family, jobs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_over_nccl(family, tmp_path, monkeypatch):
+    monkeypatch.delenv("VERL_USE_EXTERNAL_MODULES")  # the CPU's platform
+    save_model(tiny_vision.build(family), tmp_path)
+    on_two_ranks(check_actor, "cuda", tmp_path, tmp_path, family, [IN_PIECES, FSDP1])
 
 
 def test_the_driver_tells_groups_with_the_same_ids_apart():
