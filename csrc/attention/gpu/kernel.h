@@ -46,6 +46,7 @@ struct ForwardArguments {
   Attention attention;
   Rows rows;
   Logits logits;
+  bool windowed;
   int32_t tile_count;
   const QueryTile* tiles;
   const KeyRange* ranges;

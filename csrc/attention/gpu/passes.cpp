@@ -75,7 +75,10 @@ void MaskTables::write_tables(std::byte* tables) const {
 
 ForwardPass::ForwardPass(ForwardKernel kernel, const Forest& forest, const CompactMask& mask,
                          Heads heads)
-    : rows_(bundle_rows(forest, heads)), kernel_(kernel), causal_(mask.causal()) {
+    : rows_(bundle_rows(forest, heads)),
+      kernel_(kernel),
+      causal_(mask.causal()),
+      windowed_(mask.window() != kNoWindow) {
   const ForwardPlan plan(forest, mask, {rows_.token(kernel.query_rows), kernel.keys});
 
   tile_count_ = static_cast<int32_t>(plan.tiles.size());
@@ -92,6 +95,7 @@ void ForwardPass::run(const Attention& attention, const Device& device) const {
   kernel_.launch({.attention = attention,
                   .rows = rows_,
                   .logits = base_two(attention),
+                  .windowed = windowed_,
                   .tile_count = tile_count_,
                   .tiles = at<QueryTile>(tables, tiles_),
                   .ranges = at<KeyRange>(tables, ranges_),

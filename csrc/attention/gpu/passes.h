@@ -39,7 +39,7 @@ class ForwardPass : public Pass {
  private:
   Rows rows_;
   ForwardKernel kernel_;
-  bool causal_;
+  bool causal_, windowed_;
   int32_t tile_count_;
   size_t tiles_, ranges_;
 };

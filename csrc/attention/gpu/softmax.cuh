@@ -61,7 +61,8 @@ TREEFOLD_DEVICE float cap_and_mask(Fragment<kKeys>& scores, const ForwardArgumen
   for (int half = 0; half < 2; ++half) {
     const int query = tile_begin + arguments.rows.token(warp_row + fragment_row(half));
     queries[half] = span_edge(arguments.last_key, query);
-    first_keys[half] = __ldg(arguments.first_key + query);
+    // A query tile would wait for this load, and without a window the keys' ends hide as much.
+    first_keys[half] = arguments.windowed ? __ldg(arguments.first_key + query) : 0;
   }
 #pragma unroll
   for (int i = 0; i < scores.kSize; ++i) {
