@@ -16,6 +16,9 @@ constexpr int32_t kMaxBundleLog2 = 3;
 constexpr int32_t kTasksPerMultiprocessor = 12;
 constexpr int32_t kMinTaskRows = 2048;
 
+// Where few key tiles add to a query, tasks in flight span many bands, which must all fit in L2.
+constexpr int32_t kTaskRowsPerAddition = 768;
+
 // A causal mask ends with the context's ends, which take only as much room as they need.
 enum MaskTable : uint8_t { kFirstKey, kEnd, kContextEnd, kFirstQuery, kLastKey, kMaskTables };
 
@@ -114,8 +117,10 @@ BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, const Co
       causal_(mask.causal()),
       windowed_(mask.window() != kNoWindow),
       deterministic_(deterministic) {
-  const double rows_per_task = visible_pairs(forest, mask.window()) * heads.queries / kernel.keys /
-                               (kTasksPerMultiprocessor * multiprocessors());
+  const double additions = visible_pairs(forest, mask.window()) / kernel.keys;
+  const double rows_per_task =
+      std::min(additions * heads.queries / (kTasksPerMultiprocessor * multiprocessors()),
+               additions / std::max(forest.queries(), 1) * kTaskRowsPerAddition);
   if (rows_per_task < task_rows) {
     task_rows = std::max(static_cast<int32_t>(rows_per_task), kMinTaskRows);
   }
