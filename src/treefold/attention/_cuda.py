@@ -1,6 +1,5 @@
 """The GPU back end. PyTorch owns all memory, and nothing here waits for the device."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,11 +24,11 @@ def _run(
     options: tuple[Any, ...],
     arguments: tuple[Any, ...],
 ) -> None:
-    call = _with_aligned_inputs(call)
+    _align_inputs(call)
     q, attention = call.q, call.native()
     kernels = family(q.device, q.dtype)
-    with torch.cuda.device(q.device):
-        stream = torch.cuda.current_stream()
+    with torch.cuda.device(index := q.get_device()):
+        stream = torch.cuda.current_stream(index)
         mask = uploaded(
             call.plans,
             (MaskTables, call.mask),
@@ -47,12 +46,7 @@ def _run(
         plan.native.run(attention, *arguments, device)
 
 
-def _with_aligned_inputs(call: Call) -> Call:
-    return replace(
-        call,
-        q=aligned(call.q),
-        k=aligned(call.k),
-        v=aligned(call.v),
-        context_k=None if call.context_k is None else aligned(call.context_k),
-        context_v=None if call.context_v is None else aligned(call.context_v),
-    )
+def _align_inputs(call: Call) -> None:
+    call.q, call.k, call.v = aligned(call.q), aligned(call.k), aligned(call.v)
+    if call.context_k is not None and call.context_v is not None:
+        call.context_k, call.context_v = aligned(call.context_k), aligned(call.context_v)
