@@ -37,12 +37,14 @@ def options(prompt=QUESTION, **columns):
     }
 
 
+@pytest.mark.usefixtures("on_each_device")
 def test_rows_with_the_same_ids_and_different_images(model, tmp_path):
     images = [pictures("red"), pictures("blue"), pictures("red", "white"), pictures("red")]
     _, folded = assert_folds_alike(model, tmp_path, num_iterations=2, **options(images=images))
     assert min(folded.logged("treefold/saving")) > 3
 
 
+@pytest.mark.usefixtures("on_each_device")
 def test_whole_groups_keep_their_images(model, tmp_path):
     """With one step for each generation, the order of the rows changes nothing."""
     settings = options(images=[pictures("red"), pictures("blue", "lime")] * 2)

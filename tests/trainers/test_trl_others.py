@@ -21,6 +21,8 @@ from trl_runs import (
 
 import treefold.trl
 
+pytestmark = pytest.mark.usefixtures("on_each_device")
+
 LORA = {"peft_config": peft.LoraConfig(r=4, target_modules="all-linear")}
 
 

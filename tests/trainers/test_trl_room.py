@@ -1,6 +1,7 @@
-"""How a step spends memory: as given, or by that of a GPU, which is simulated here."""
+"""How a step spends memory: as given, or by that of a GPU, real or simulated."""
 
 import collections
+import gc
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -108,6 +109,32 @@ def test_a_step_that_runs_out_of_memory_starts_again_unfolded(model, stock, tmp_
     assert_same(stock, folded)
     assert [saving > 1 for saving in folded.logged("treefold/saving")] == [False, True, True]
     assert folded.warnings == [f"treefold runs GRPOTrainer unfolded: {_room.SHORTAGE}"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("room", "folds"), [(1.1, False), (5, True)])
+def test_a_real_limit_that_stock_fits(tmp_path, room, folds):
+    """Here a held prompt's keys and values take more than all of a stock row."""
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64}
+    sizes = {"hidden_size": 256, "num_hidden_layers": 24, "initializer_range": 0.02}
+    model = save_model(tmp_path / "model", **heads, **sizes)
+    options = {"data": prompts(2, 3000), "per_device_train_batch_size": 1, "use_cpu": False}
+    options["learning_rate"] = 0.03
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    stock = train(trl.GRPOTrainer, model, tmp_path, **options)
+    stock.trainer.model.cpu()
+    share = torch.cuda.max_memory_reserved() / torch.cuda.mem_get_info()[1]
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(min(room * share, 1.0))
+    try:
+        folded = train(GRPOTrainer, model, tmp_path, **options)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_same(stock, folded)
+    assert [saving > 1 for saving in folded.logged("treefold/saving")] == [folds] * 2
+    assert (f"treefold runs GRPOTrainer unfolded: {_room.SHORTAGE}" in folded.warnings) != folds
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def both_watched(name, model, folder, **options):
         if torch.is_grad_enabled():
             ids = args[0] if args else keywords["input_ids"]
             if (mask := keywords.get("attention_mask")) is None:
-                begins = (keywords["position_ids"][0] == 0).nonzero()[1:, 0]
+                begins = (keywords["position_ids"][0] == 0).nonzero()[1:, 0].cpu()
                 seen[-1].append([row.tolist() for row in ids[0].tensor_split(begins)])
             else:
                 seen[-1].append([x[m == 1].tolist() for x, m in zip(ids, mask, strict=True)])
