@@ -17,7 +17,9 @@ constexpr int32_t kTasksPerMultiprocessor = 12;
 constexpr int32_t kMinTaskRows = 2048;
 
 // Where few key tiles add to a query, tasks in flight span many bands, which must all fit in L2.
+// Under a window, key tiles reach a query at different times unless a band's edge cuts them all.
 constexpr int32_t kTaskRowsPerAddition = 768;
+constexpr int32_t kWindowedTaskRowsPerAddition = 512;
 
 // A causal mask ends with the context's ends, which take only as much room as they need.
 enum MaskTable : uint8_t { kFirstKey, kEnd, kContextEnd, kFirstQuery, kLastKey, kMaskTables };
@@ -52,6 +54,15 @@ double visible_pairs(const Forest& forest, int32_t window) {
     pairs += length * (window == kNoWindow ? mean_keys : std::min<double>(mean_keys, window));
   }
   return pairs;
+}
+
+int32_t band_rows(const Forest& forest, int32_t window, int32_t heads, int32_t tile_keys) {
+  const double additions = visible_pairs(forest, window) / tile_keys;
+  const double to_fill = additions * heads / (kTasksPerMultiprocessor * multiprocessors());
+  const double to_fit = additions / std::max(forest.queries(), 1) *
+                        (window == kNoWindow ? kTaskRowsPerAddition : kWindowedTaskRowsPerAddition);
+  return static_cast<int32_t>(
+      std::clamp<double>(std::min(to_fill, to_fit), kMinTaskRows, INT32_MAX));
 }
 
 }  // namespace
@@ -117,13 +128,7 @@ BackwardPass::BackwardPass(BackwardKernel kernel, const Forest& forest, const Co
       causal_(mask.causal()),
       windowed_(mask.window() != kNoWindow),
       deterministic_(deterministic) {
-  const double additions = visible_pairs(forest, mask.window()) / kernel.keys;
-  const double rows_per_task =
-      std::min(additions * heads.queries / (kTasksPerMultiprocessor * multiprocessors()),
-               additions / std::max(forest.queries(), 1) * kTaskRowsPerAddition);
-  if (rows_per_task < task_rows) {
-    task_rows = std::max(static_cast<int32_t>(rows_per_task), kMinTaskRows);
-  }
+  task_rows = std::min(task_rows, band_rows(forest, mask.window(), heads.queries, kernel.keys));
   const int32_t max_task_tiles =
       std::max(task_rows / (kernel.query_rows * rows_.bundles_per_key_head), 1);
   const int32_t tile_tokens = rows_.token(kernel.query_rows);
