@@ -14,6 +14,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("gpu"):
+        torch.cuda.empty_cache()  # for the tests that run beside this process
+
+
 @pytest.fixture
 def compilable_checkpoints():
     """With `kernels` installed, attention sets a global, so no checkpoint compiles whole."""

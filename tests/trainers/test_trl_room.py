@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import weakref
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -109,6 +110,30 @@ def test_a_step_that_runs_out_of_memory_starts_again_unfolded(model, stock, tmp_
     assert_same(stock, folded)
     assert [saving > 1 for saving in folded.logged("treefold/saving")] == [False, True, True]
     assert folded.warnings == [f"treefold runs GRPOTrainer unfolded: {_room.SHORTAGE}"]
+
+
+def test_the_failed_attempt_holds_no_memory_when_a_step_starts_again(model, tmp_path):
+    def setup(trainer):
+        def fail(_, args):
+            if inputs:
+                held.append(inputs[0]() is not None)
+            else:
+                inputs.append(weakref.ref(args[0]))
+                raise torch.OutOfMemoryError
+
+        def arm(*arguments, **options):
+            trainer.model.model.norm.register_forward_pre_hook(fail)
+            return fits(*arguments, **options)
+
+        fits, trainer._fits = trainer._fits, arm
+
+    inputs, held = [], []
+    gc.disable()
+    try:
+        train(GRPOTrainer, model, tmp_path, setup=setup, **OPTIONS | {"max_steps": 1})
+    finally:
+        gc.enable()
+    assert held == [False] * OPTIONS["gradient_accumulation_steps"]
 
 
 @pytest.mark.gpu

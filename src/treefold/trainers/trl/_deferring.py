@@ -1,5 +1,6 @@
 """For trainers that scatter a group's rows over micro-batches, as GRPO and RLOO do."""
 
+import gc
 from collections.abc import Iterable
 from typing import Any, ClassVar, TypeAlias
 
@@ -102,6 +103,7 @@ class Deferring(Base):
         update = DeferredUpdate(self, job, calls, rows)
         if not self._fits(update, is_one_piece=max(pieces) == 1):
             model.zero_grad()
+            gc.collect()  # the error's frames are in a cycle, and hold the attempt's activations
             return self._unfolded(model, calls, SHORTAGE)
         if self.is_deepspeed_enabled:
             update.step_the_engine()
