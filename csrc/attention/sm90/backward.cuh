@@ -110,8 +110,9 @@ struct Backward {
                                             full, column());
       }
       load_bytes(shared.statistics[slot.stage], statistics + block.index_of(step), full);
-      // An addition that misses L2 holds up its warp. That is likeliest at the mask's edge.
-      if (kBlocks == 1 && block.task.masked(step.tile)) {
+      // An addition that misses L2 holds up its warp. Straight from registers, it is faster to
+      // prefetch only where a miss is likeliest: at the mask's edge.
+      if (kBlocks == 1 && (kStaged || block.task.masked(step.tile))) {
         prefetch_bytes(dq_piece(arguments, block.index_of(step), 0),
                        sizeof(float) * kRows * kWidth);
       }
