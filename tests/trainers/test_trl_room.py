@@ -145,6 +145,7 @@ def test_a_real_limit_that_stock_fits(tmp_path, room, folds):
     model = save_model(tmp_path / "model", **heads, **sizes)
     options = {"data": prompts(2, 3000), "per_device_train_batch_size": 1, "use_cpu": False}
     options["learning_rate"] = 0.03
+    gc.unfreeze()  # or what earlier tests left would count as stock's
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
